@@ -1,0 +1,2 @@
+fitd_library(common .)
+target_link_libraries(common PUBLIC Threads::Threads m)

@@ -1,0 +1,112 @@
+/* Builds one step as a graph of ops with known shapes. One thread at a time.
+ *
+ * Errors stick: a builder that fails notes why in the graph and returns NULL, and every builder
+ * takes NULL for a Value and returns NULL. So lowering reads like the formula, and checks once with
+ * `graph_take_status`. Values live as long as their graph.
+ *
+ * Nodes keep the order in which they were made, and a variable is read where its reader stands.
+ * Only what leads to a write or an output is ever computed. */
+#ifndef ENGINE_GRAPH_GRAPH_H
+#define ENGINE_GRAPH_GRAPH_H
+
+#include "engine/graph/state.h"
+#include "kernels/ops.h"
+
+typedef struct Graph Graph;
+typedef struct Value Value;
+
+/* The table outlives the graph. */
+MUST_CHECK Status graph_create(StateTable *state, Graph **graph);
+void graph_destroy(Graph *graph);
+
+/* Hands over the first error since the last call, and lets building go on. */
+MUST_CHECK Status graph_take_status(Graph *g);
+/* Notes an INVALID_ARGUMENT error, unless there is one already, and returns NULL. */
+Value *graph_fail(Graph *g, const char *format, ...) PRINTF_LIKE(2, 3);
+/* Names the nodes made from now on, for errors and profiles. The text is copied. */
+void graph_set_scope(Graph *g, const char *scope);
+
+Shape value_shape(const Value *value); /* a scalar's for NULL */
+DType value_dtype(const Value *value); /* F32 or I32 */
+
+/* Sources */
+
+/* `state_declare`, with an error noted in the graph. */
+const Variable *graph_declare(Graph *g, const Variable *wanted);
+Value *graph_variable(Graph *g, const Variable *variable);
+Value *graph_scalar(Graph *g, double value);
+Value *graph_integer(Graph *g, int32_t value);
+Value *graph_constant(Graph *g, DType dtype, Shape shape, const void *values);
+/* The I32 position along `axis`. */
+Value *graph_index(Graph *g, Shape shape, int axis);
+/* New draws from (0, 1) at each step. A layer's own `seed` goes in as `salt`; 0 for none. */
+Value *graph_random_uniform(Graph *g, Shape shape, uint32_t salt);
+
+/* Pointwise. Arguments broadcast as in NumPy, and are cast to the types that `fn` takes. */
+
+Value *graph_map1(Graph *g, Fn fn, Value *a);
+Value *graph_map2(Graph *g, Fn fn, Value *a, Value *b);
+Value *graph_map3(Graph *g, Fn fn, Value *a, Value *b, Value *c);
+Value *graph_cast(Graph *g, Value *x, DType dtype);
+Value *graph_add(Graph *g, Value *a, Value *b);
+Value *graph_subtract(Graph *g, Value *a, Value *b);
+Value *graph_multiply(Graph *g, Value *a, Value *b);
+Value *graph_divide(Graph *g, Value *a, Value *b);
+Value *graph_scale(Graph *g, Value *x, double factor);
+Value *graph_shift(Graph *g, Value *x, double term);
+/* `cap` may be INFINITY. Products, convolutions and normalization absorb this and a bias. */
+Value *graph_relu(Graph *g, Value *x, double cap);
+Value *graph_stop_gradient(Graph *g, Value *x);
+
+/* Shapes. These are views, which copy only where a reader cannot follow strides. Axes count from 0,
+ * and are never negative. */
+
+Value *graph_reshape(Graph *g, Value *x, Shape shape);
+Value *graph_transpose(Graph *g, Value *x, const int *order); /* axis i is x's order[i] */
+Value *graph_broadcast(Graph *g, Value *x, Shape shape);
+/* `count` elements of one axis, from `start` on. `step` may be negative. */
+Value *graph_slice(Graph *g, Value *x, int axis, int64_t start, int64_t count, int64_t step);
+Value *graph_pad(Graph *g, Value *x, const int64_t *before, const int64_t *after); /* with zeros */
+Value *graph_concatenate(Graph *g, Value *const *parts, int count, int axis);
+
+/* Reductions. Bit i of `axes` stands for axis i. */
+
+enum { ALL_AXES = (1 << MAX_RANK) - 1 };
+Value *graph_reduce(Graph *g, ReduceKind kind, Value *x, unsigned axes, bool keep_axes);
+Value *graph_mean(Graph *g, Value *x, unsigned axes, bool keep_axes);
+Value *graph_softmax(Graph *g, Value *x, int axis, bool logarithm);
+
+/* Fused ops, with the shapes of kernels/ops.h, except that a window may also have rank 1. */
+
+/* As NumPy's, for ranks of 2 or more. */
+Value *graph_matmul(Graph *g, Value *a, Value *b);
+Value *graph_conv(Graph *g, Value *x, Value *filter, Window window, int groups);
+/* The gradient of that convolution for an input of `shape`, with `x` in the place of dy. */
+Value *graph_conv_transpose(Graph *g, Value *x, Value *filter, Window window, int groups,
+                            Shape shape);
+Value *graph_pool(Graph *g, PoolKind kind, Value *x, Window window);
+/* Training mode, over all axes but the last. It updates the moving values. */
+Value *graph_batch_norm(Graph *g, Value *x, Value *gamma, Value *beta, const Variable *moving_mean,
+                        const Variable *moving_variance, double epsilon, double momentum);
+
+/* Gradients of a scalar, as more nodes. One is NULL where the scalar does not depend on its
+ * source. Call it before any write to a variable that the scalar depends on. */
+void graph_gradients(Graph *g, Value *scalar, Value *const *sources, int count, Value **gradients);
+
+/* Writes */
+
+void graph_assign(Graph *g, const Variable *variable, Value *x);
+/* Reduces `x` into a variable, old value included, over x's leading axes beyond the variable's. */
+void graph_accumulate(Graph *g, ReduceKind kind, const Variable *variable, Value *x);
+/* One optimizer step. `variables` has, for each gradient, its weights and then their slots. */
+void graph_update(Graph *g, UpdateAttributes attributes, Value *rate, Value *iteration,
+                  Value *const *gradients, int count, const Variable *const *variables);
+
+/* The job's own side of a step */
+
+/* Rows of an array that each instance binds, as (rows' size, row_shape...). */
+Value *graph_feed(Graph *g, int feed, DType stored, Shape row_shape, Value *rows, DType dtype);
+/* Keeps `x` for the host to read after the step. Outputs are numbered in order. */
+void graph_output(Graph *g, Value *x);
+
+#endif

@@ -1,0 +1,46 @@
+/* The content of a model file, in and out: a `.keras` archive, or bare JSON. It knows nothing of
+ * layers. Weights pass through a helper process, since HDF5 is neither thread-safe nor hardened.
+ *
+ * Any thread may call, and reading and writing wait for the disk. */
+#ifndef ENGINE_KERAS_ARCHIVE_H
+#define ENGINE_KERAS_ARCHIVE_H
+
+#include "common/arena.h"
+#include "engine/data/dataset.h"
+
+typedef struct {
+    int64_t json_bytes;
+    int64_t weight_bytes; /* in all, after unpacking */
+    int json_depth;
+    int nodes; /* layer calls, through all nested models */
+} ModelLimits;
+
+#define DEFAULT_MODEL_LIMITS ((ModelLimits){32 << 20, INT64_C(16) << 30, 128, 100000})
+
+typedef struct {
+    Arena arena; /* owns all that the fields point to */
+    const char *config;
+    const char *keras_version; /* NULL if the file does not say */
+    bool has_weights;          /* false for bare JSON */
+    /* Each is named by its path in model.weights.h5, like "layers/dense/vars/0". */
+    HostTensor *weights;
+    int weight_count;
+    /* For writing: groups to make even if they hold no weight, like "layers/flatten/vars". */
+    const char **groups;
+    int group_count;
+} Archive;
+
+/* Tells `.keras` from JSON by content. */
+MUST_CHECK Status archive_read(const char *path, const ModelLimits *limits, Archive **archive);
+MUST_CHECK Status archive_from_json(const char *json, const ModelLimits *limits, Archive **archive);
+
+/* Writes a `.keras` file over `path`. The same content gives the same bytes. */
+MUST_CHECK Status archive_write(const Archive *archive, const char *path);
+
+/* In an archive that was read. NULL if there is no such weight. */
+const HostTensor *archive_find(const Archive *archive, const char *name);
+
+/* An Archive is made with calloc. */
+void archive_destroy(Archive *archive);
+
+#endif

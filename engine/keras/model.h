@@ -1,0 +1,74 @@
+/* A Keras model, read from its config: layers, how they connect, and what `compile` was given.
+ *
+ * A Model belongs to one job, and so to one thread at a time. */
+#ifndef ENGINE_KERAS_MODEL_H
+#define ENGINE_KERAS_MODEL_H
+
+#include "engine/graph/graph.h"
+#include "engine/keras/archive.h"
+
+typedef struct Model Model;
+
+/* Replacements for parts of the model's `compile_config`: each a bare name or JSON, or NULL. */
+typedef struct {
+    const char *optimizer, *loss;
+    const char *const *metrics;
+    int metric_count;
+} CompileOptions;
+
+/* What a model is wanted for, which decides how much of `compile_config` must be usable. */
+typedef enum { USE_PREDICT, USE_EVALUATE, USE_FIT } ModelUse;
+
+typedef struct {
+    const char *layer, *field, *message; /* the first two may be "" */
+} Problem;
+
+/* A model's input or output. */
+typedef struct {
+    const char *name;
+    DType dtype; /* F32 or I32 */
+    Shape shape; /* batch axis included, and -1 where any size will do */
+} Port;
+
+typedef struct {
+    const Port *ports;
+    int count;
+} Ports;
+
+/* Takes `archive` over, whatever the outcome. It fails only where there is no model to speak of, as
+ * with broken JSON. What a model has that cannot run goes in its problems. `compile` may be NULL.
+ */
+MUST_CHECK Status model_create(Archive *archive, const CompileOptions *compile,
+                               const ModelLimits *limits, Model **model);
+void model_destroy(Model *model);
+
+const char *model_name(const Model *model);
+bool model_is_compiled(const Model *model);
+/* From `compile_config`; 0 if it is unset, or is 1, which Keras writes for unset. */
+int64_t model_steps_per_execution(const Model *model);
+
+/* Empty for a Sequential model with no Input, which takes its shape from the data. */
+Ports model_inputs(const Model *model);
+
+/* Everything that stands in the way of `use`, found without data. The model owns the list. */
+typedef struct {
+    const Problem *problems;
+    int count;
+    Ports outputs; /* where there is no problem and the inputs are known */
+} ModelCheck;
+MUST_CHECK Status model_check(Model *model, ModelUse use, ModelCheck *check);
+
+/* Writes the first value of a weight or optimizer variable: the file's, or else its fill. */
+MUST_CHECK Status model_load_variable(const Model *model, const Variable *variable, uint64_t seed,
+                                      void *values);
+/* Frees the file's weights, once they are loaded. */
+void model_drop_weights(Model *model);
+
+/* Reads a variable's current value. */
+typedef Status VariableReader(void *context, const Variable *variable, void *values);
+
+/* The trained model as stock Keras would save it, with its config written out in full. */
+MUST_CHECK Status model_export(const Model *model, const StateTable *state, VariableReader *read,
+                               void *context, Archive **archive);
+
+#endif

@@ -1,0 +1,101 @@
+#include "engine/train/options.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/checked.h"
+
+typedef enum { COUNT, FLAG, FRACTION, SEED, USE } FieldType;
+
+typedef struct {
+    const char *name;
+    size_t offset;
+    FieldType type;
+} Field;
+
+#define FIELD(name, type) {#name, offsetof(JobOptions, name), type}
+static const Field fields[] = {
+    FIELD(use, USE),
+    FIELD(batch_size, COUNT),
+    FIELD(validation_batch_size, COUNT),
+    FIELD(epochs, COUNT),
+    FIELD(shuffle, FLAG),
+    FIELD(validation_split, FRACTION),
+    FIELD(seed, SEED),
+    FIELD(steps_per_execution, COUNT),
+    FIELD(unrolled_steps_per_execution, COUNT),
+    FIELD(threads, COUNT),
+};
+
+static const char *const uses[] = {
+    [USE_PREDICT] = "predict", [USE_EVALUATE] = "evaluate", [USE_FIT] = "fit"};
+
+static json_t *field_to_json(FieldType type, const void *field) {
+    switch (type) {
+    case COUNT: return json_integer(*(const int64_t *)field);
+    case FLAG: return json_boolean(*(const bool *)field);
+    case FRACTION: return json_real(*(const double *)field);
+    case SEED: return json_sprintf("%" PRIu64, *(const uint64_t *)field); /* past JSON's integers */
+    case USE: return json_string(uses[*(const ModelUse *)field]);
+    }
+    return NULL;
+}
+
+static bool field_from_json(FieldType type, const json_t *json, void *field) {
+    const char *text = json_string_value(json);
+    char *end = NULL;
+    switch (type) {
+    case COUNT: *(int64_t *)field = json_integer_value(json); return json_is_integer(json);
+    case FLAG: *(bool *)field = json_is_true(json); return json_is_boolean(json);
+    case FRACTION: *(double *)field = json_number_value(json); return json_is_number(json);
+    case SEED:
+        if (text) *(uint64_t *)field = strtoull(text, &end, 10);
+        return text && end != text && !*end;
+    case USE:
+        for (int i = 0; text && i < COUNT_OF(uses); i++) {
+            if (strcmp(text, uses[i]) != 0) continue;
+            *(ModelUse *)field = (ModelUse)i;
+            return true;
+        }
+    }
+    return false;
+}
+
+json_t *job_options_to_json(const JobOptions *options) {
+    json_t *json = json_object();
+    for (const Field *f = fields; f < fields + COUNT_OF(fields); f++) {
+        json_t *member = field_to_json(f->type, (const char *)options + f->offset);
+        if (json_object_set_new(json, f->name, member) == 0) continue;
+        json_decref(json);
+        return NULL;
+    }
+    return json;
+}
+
+Status job_options_from_json(const json_t *json, JobOptions *options) {
+    *options = (JobOptions){0};
+    for (const Field *f = fields; f < fields + COUNT_OF(fields); f++) {
+        const json_t *member = json_object_get(json, f->name);
+        if (member && !field_from_json(f->type, member, (char *)options + f->offset))
+            return status_new(STATUS_DATA_LOSS, "the stored option %s is damaged", f->name);
+    }
+    return OK;
+}
+
+Status job_options_check(const JobOptions *options) {
+    for (const Field *f = fields; f < fields + COUNT_OF(fields); f++) {
+        const void *field = (const char *)options + f->offset;
+        if (f->type == COUNT) {
+            int64_t count = *(const int64_t *)field;
+            if (count < 0 || count > INT32_MAX)
+                return INVALID("%s must be from 1 to %d, not %" PRId64, f->name, INT32_MAX, count);
+        } else if (f->type == FRACTION) {
+            double share = *(const double *)field;
+            if (!(share >= 0 && share < 1))
+                return INVALID("%s must be at least 0 and below 1, not %g", f->name, share);
+        }
+    }
+    return OK;
+}

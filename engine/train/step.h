@@ -1,0 +1,46 @@
+/* One step of a model as graph nodes: forward pass, loss, gradients, optimizer and metrics. */
+#ifndef ENGINE_TRAIN_STEP_H
+#define ENGINE_TRAIN_STEP_H
+
+#include "engine/keras/model.h"
+
+typedef struct {
+    const char *name; /* "" if it has none */
+    Value *value;
+} NamedValue;
+
+/* One batch as the dataset has it. Integer columns come as I32, and the others as F32. */
+typedef struct {
+    const NamedValue *x, *y;
+    int x_count, y_count;
+    Value *rows; /* I32 (batch size): the number of each row in the dataset */
+} Batch;
+
+/* One entry of Keras's logs, which the host works out from sums that steps keep. */
+typedef struct Report {
+    const char *name;
+    const Variable *sums; /* F32, with ROLE_REPORT */
+    double (*result)(const struct Report *report, const float *sums);
+    const void *attributes; /* for `result` */
+} Report;
+
+/* Bad data, which a step notes without stopping. */
+typedef struct {
+    const char *message; /* follows "row 7: " */
+    const Variable *row; /* an I32 scalar with ROLE_REPORT: the lowest bad row, or INT32_MAX */
+} Fault;
+
+typedef struct {
+    Report *reports; /* in the order of Keras's logs */
+    Fault *faults;
+    NamedValue *outputs; /* USE_PREDICT's; they last as long as the graph */
+    int report_count, fault_count, output_count;
+} Step;
+
+/* Matches the batch to the model's inputs and outputs, and adds the step to the graph. It fails
+ * with all of the model's problems, with data that does not suit the model, and with weights in the
+ * model's file that do not suit its layers. The Step's arrays and names go in `arena`. */
+MUST_CHECK Status step_build(Model *model, ModelUse use, Graph *g, const Batch *batch, Arena *arena,
+                             Step *step);
+
+#endif

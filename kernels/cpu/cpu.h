@@ -1,0 +1,10 @@
+/* The CPU back end: oneDNN, and own vector kernels built once for each instruction set. */
+#ifndef KERNELS_CPU_CPU_H
+#define KERNELS_CPU_CPU_H
+
+#include "kernels/device.h"
+
+/* `isa` is "baseline", "avx2" or "avx512", or NULL for the best that the processor has. */
+MUST_CHECK Status cpu_device_create(const char *isa, Device **device);
+
+#endif

@@ -1,0 +1,148 @@
+/* What each op computes: the contract between the engine and every back end.
+ *
+ * Unless an op says otherwise, its operands are dense F32 tensors with no empty axis, aligned only
+ * as their elements are (in practice nearly always to 64 bytes), and outputs overlap nothing.
+ * Operands in [brackets] may be left out. An op's result is a function of its operands, its spec
+ * and the thread count alone: it is the same on every run.
+ *
+ * Attributes hold no pointers and no padding, so their bytes serve as a cache key. */
+#ifndef KERNELS_OPS_H
+#define KERNELS_OPS_H
+
+#include "kernels/math/pointwise.h"
+#include "kernels/math/update.h"
+#include "kernels/tensor.h"
+
+typedef enum {
+    /* Program. inputs... -> y. Runs the program at each position.
+     * All operands have one shape and any strides. Inputs are F32, I32 or INDEX, and may be none.
+     * y is F32 or I32, as the program's result is, and may be the very same memory as an input. */
+    OP_MAP,
+
+    /* ReduceAttributes. inputs... -> y. Reduces what OP_MAP would write.
+     * There is at least one input. y is dense and has their rank, with size 1 on reduced axes. */
+    OP_REDUCE,
+
+    /* Activation. a (B, M, K), b (B, K, N), [bias (N)] -> activation(a b + bias) (B, M, N).
+     * In a and in b, one of the last two axes has stride 1, and the other has a stride no less than
+     * that one's size. The stride of B is not negative, and may be 0. */
+    OP_MATMUL,
+
+    /* ConvAttributes. Channels come last, and there are 2 or 3 spatial axes:
+     * x (N, space..., C), filter (window..., C / groups, F), y (N, space..., F). */
+    OP_CONV,             /* x, filter, [bias (F)] -> activation(y + bias) */
+    OP_CONV_GRAD_INPUT,  /* dy, filter -> dx */
+    OP_CONV_GRAD_FILTER, /* x, dy -> dfilter */
+
+    /* PoolAttributes, with shapes as for OP_CONV. Padding is no part of a window: not of a maximum,
+     * and not of an average's divisor. `choice` has y's shape and holds the row-major place in the
+     * whole window of its first maximum, as U8 for windows of up to 256 cells and otherwise as I32.
+     * A NaN counts as the greatest value. */
+    OP_POOL,      /* x -> y, [choice] */
+    OP_POOL_GRAD, /* dy, choice if the pool takes maxima -> dx */
+
+    /* BatchNormAttributes. x (R, C), gamma, beta -> y, mean, variance, moving mean and variance.
+     * y = activation((x - mean) / sqrt(variance + epsilon) * gamma + beta), with the batch's own
+     * mean and biased variance (C). The moving values are updated in place, as
+     * moving * momentum + batch * gain. */
+    OP_BATCH_NORM,
+    /* dy, x, gamma, beta, mean, variance -> dx, dgamma, dbeta. dy is the gradient after the
+     * activation, which this op works out again. */
+    OP_BATCH_NORM_GRAD,
+
+    /* SoftmaxAttributes. x (R, C) -> y, over each row. */
+    OP_SOFTMAX,
+
+    /* No attributes. table (any, W), rows (M) of I32 -> y (M, W).
+     * The table has any stored dtype, and y is F32 or I32; conversion to I32 saturates, as
+     * math_to_int does. Whoever makes `rows` keeps them in range: the table's own first size is not
+     * read, so that one plan serves datasets of any length. */
+    OP_GATHER,
+
+    /* UpdateAttributes. rate (), iteration () of I32, a gradient for each variable -> for each
+     * variable, its weights and then its slots, all updated in place. */
+    OP_UPDATE,
+
+    OP_KIND_COUNT
+} OpKind;
+
+enum { MAX_INSTRUCTIONS = 24, MAX_PROGRAM_INPUTS = 8 };
+
+typedef struct {
+    uint8_t fn;           /* an Fn */
+    uint8_t arguments[3]; /* earlier instructions; 0 where unused */
+    Lane immediate;
+} Instruction;
+
+/* Straight-line code. Instruction i writes register i, and the last one gives the result. */
+typedef struct {
+    int32_t count;
+    Instruction code[MAX_INSTRUCTIONS];
+} Program;
+
+typedef enum {
+    REDUCE_SUM, /* of F32 */
+    REDUCE_MAX, /* of F32 or I32, as y is. A NaN wins. */
+    REDUCE_MIN,
+    REDUCE_ARGMAX, /* of F32 along at most one axis, to I32. The first NaN or maximum wins. */
+} ReduceKind;
+
+typedef struct {
+    Program program;
+    ReduceKind kind;
+    int32_t accumulate; /* whether y's old value takes part; not with REDUCE_ARGMAX */
+} ReduceAttributes;
+
+/* What a larger op can do to its result on the way out: math_relu(y, relu_cap), where the cap may
+ * be infinite, or nothing if it is 0. */
+typedef struct {
+    float relu_cap;
+} Activation;
+
+/* A sliding window. The output's size is (x + before + after - dilated window) / stride + 1,
+ * rounded down. */
+typedef struct {
+    int32_t rank;
+    int32_t size[3], stride[3], dilation[3], pad_before[3], pad_after[3];
+} Window;
+
+typedef struct {
+    Window window;
+    int32_t groups;
+    Activation activation;
+} ConvAttributes;
+
+typedef enum { POOL_MAX, POOL_AVERAGE } PoolKind;
+
+typedef struct {
+    Window window; /* dilation is 1, and padding is less than the size */
+    PoolKind kind;
+} PoolAttributes;
+
+typedef struct {
+    float epsilon, momentum, gain; /* gain is 1 - momentum */
+    Activation activation;
+} BatchNormAttributes;
+
+typedef struct {
+    int32_t logarithm;
+} SoftmaxAttributes;
+
+/* One op on operands of known layouts. */
+typedef struct {
+    OpKind kind;
+    const void *attributes;
+    int input_count, output_count;
+    const Layout *inputs, *outputs;
+} OpSpec;
+
+const char *op_name(OpKind kind); /* "conv_grad_input" */
+int op_attribute_bytes(OpKind kind);
+
+const char *fn_name(Fn fn);
+const char *fn_argument_types(Fn fn); /* a letter each, f or i */
+DType fn_result_type(Fn fn);          /* not for FN_LOAD and FN_CONSTANT */
+
+int update_slot_count(UpdateRule rule);
+
+#endif
