@@ -1,0 +1,14 @@
+"""Keras's fit(), evaluate() and predict(), run by a fitd server.
+
+>>> client = fitd.connect("127.0.0.1:50051")
+>>> history = client.fit(model, x, y, epochs=5)
+"""
+
+from fitd._client import Client, connect
+from fitd._data import Dataset
+from fitd._job import Event, History, Job
+from fitd._model import Problem
+from fitd._rpc import Error
+
+__all__ = ["Client", "Dataset", "Error", "Event", "History", "Job", "Problem", "connect"]
+__version__ = "0.1.0"

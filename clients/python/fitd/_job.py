@@ -1,0 +1,233 @@
+"""A job on the server: its events, its end and its result."""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import grpc
+
+from fitd import _keras
+from fitd._progress import Progress, Verbose
+from fitd._rpc import Connection, Error, status_code
+from fitd.v1 import job_pb2, model_pb2
+
+_RECONNECT_SECONDS = 60
+_FINAL_STATES = ("succeeded", "failed", "cancelled")
+_log = logging.getLogger("fitd")
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened to a job. Fields that its kind lacks are None or empty."""
+
+    kind: Literal["batch", "epoch", "log", "state"]
+    sequence: int
+    time: datetime
+    epoch: int | None = None  # Counted from 0, like `batch`.
+    epochs: int | None = None
+    batch: int | None = None
+    batches: int | None = None
+    seconds: float | None = None  # Of the epoch, without validation.
+    logs: dict[str, float] = field(default_factory=dict)
+    state: str | None = None
+    level: str | None = None
+    message: str | None = None
+
+
+@dataclass
+class History:
+    """The attributes of Keras's History, and the job that made it."""
+
+    job: Job
+    model: Any = None
+    history: dict[str, list[float]] = field(default_factory=dict)
+    epoch: list[int] = field(default_factory=list)
+    params: dict[str, Any] = field(default_factory=dict)
+
+
+def _logs(metrics: Iterable[job_pb2.Metric]) -> dict[str, float]:
+    return {metric.name: metric.value for metric in metrics}
+
+
+def _state(job: job_pb2.Job) -> str:
+    return job_pb2.JobState.Name(job.state).removeprefix("JOB_STATE_").lower()
+
+
+def _event(message: job_pb2.Event) -> Event | None:
+    """None for a kind that a newer server has added."""
+    kind = message.WhichOneof("kind")
+    details: dict[str, Any]
+    if kind == "state":
+        details = {"state": _state(message.state.job), "logs": _logs(message.state.job.logs)}
+    elif kind == "log":
+        level = job_pb2.LogLevel.Name(message.log.level).removeprefix("LOG_LEVEL_").lower()
+        details = {"level": level, "message": message.log.message}
+    elif kind == "batch" or kind == "epoch":
+        part = message.batch if kind == "batch" else message.epoch
+        details = {name: getattr(part, name) for name in ("epoch", "epochs", "batches", "seconds")}
+        details |= {"batch": getattr(part, "batch", None), "logs": _logs(part.logs)}
+    else:
+        return None
+    return Event(kind, message.sequence, message.time.ToDatetime(timezone.utc), **details)
+
+
+class Job:
+    """A fit or an evaluation. It goes on whether or not this object, or this process, does."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        message: job_pb2.Job,
+        model: Any = None,
+        verbose: Verbose = "auto",
+    ) -> None:
+        self.id: str = message.id
+        self.kind: str = job_pb2.JobKind.Name(message.kind).removeprefix("JOB_KIND_").lower()
+        self.model_name: str = message.model_name
+        self._connection = connection
+        self._message = message  # The latest that was seen.
+        self._model = model  # The Keras model that `wait` updates.
+        self._verbose = verbose
+        self._history: History | None = None
+        self._result_config: dict[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"<fitd.Job {self.id}: {self.kind} of {self.model_name!r}>"
+
+    def _current(self) -> job_pb2.Job:
+        if _state(self._message) not in _FINAL_STATES:
+            request = job_pb2.GetJobRequest(job_id=self.id)
+            with self._connection.errors():
+                self._message = self._connection.jobs.GetJob(request).job
+        return self._message
+
+    @property
+    def state(self) -> str:
+        """One of "queued", "running", "succeeded", "failed" and "cancelled"."""
+        return _state(self._current())
+
+    @property
+    def logs(self) -> dict[str, float]:
+        """The last finished epoch's logs, or an evaluation's result."""
+        return _logs(self._current().logs)
+
+    def events(self, after: int = 0) -> Iterator[Event]:
+        """Yields the events whose `sequence` is above `after`, until the job ends.
+
+        A broken connection is picked up where it broke, if the server is back within a minute.
+        """
+        while True:
+            request = job_pb2.WatchJobRequest(job_id=self.id, after_sequence=after)
+            stream = self._connection.jobs.WatchJob(request)
+            try:
+                with self._connection.errors():
+                    for response in stream:
+                        after = response.event.sequence
+                        if response.event.HasField("state"):
+                            self._message = response.event.state.job
+                        if event := _event(response.event):
+                            yield event
+                return
+            except Error as error:
+                if error.code != grpc.StatusCode.UNAVAILABLE:
+                    raise
+                time.sleep(0.2)  # A server that is stopping refuses calls but is still connected.
+                if not self._connection.reconnect(_RECONNECT_SECONDS):
+                    hint = f"client.job({self.id!r}) finds the job again"
+                    raise Error(error.code, f"{error.message}; {hint}") from None
+            finally:
+                stream.cancel()
+
+    def wait(self, verbose: Verbose | None = None) -> History:
+        """Waits for the end, and updates the Keras model that was submitted, if one was.
+
+        Raises Error if the job failed or was cancelled. `verbose` defaults to `submit`'s.
+        """
+        if self._history is None:
+            history = self._follow(self._verbose if verbose is None else verbose)
+            self._raise_unless_succeeded()
+            if self._model is not None:
+                with tempfile.TemporaryDirectory() as directory:
+                    _keras.load_state(self._model, self.download(Path(directory, "model.keras")))
+                self._model.history = history
+            self._history = history
+        return self._history
+
+    def _follow(self, verbose: Verbose) -> History:
+        history = History(self, self._model)
+        progress = Progress(verbose)
+        try:
+            for event in self.events():
+                if event.kind == "log":
+                    level = getattr(logging, str(event.level).upper(), logging.INFO)
+                    if _log.isEnabledFor(level):
+                        progress.clear()
+                        _log.log(level, "%s", event.message)
+                if event.epoch is None:
+                    continue
+                fitting = self.kind == "fit"
+                title = f"Epoch {event.epoch + 1}/{event.epochs}" if fitting else "Evaluate"
+                steps, seconds = event.batches or 0, event.seconds or 0.0
+                if event.batch is not None:
+                    progress.update(title, event.batch + 1, steps, seconds, event.logs)
+                elif fitting:
+                    progress.finish(title, seconds, steps, event.logs)
+                    history.params = {"verbose": verbose, "epochs": event.epochs, "steps": steps}
+                    history.epoch.append(event.epoch)
+                    for name, value in event.logs.items():
+                        history.history.setdefault(name, []).append(value)
+        finally:
+            progress.clear()
+        if self.kind == "evaluate" and self.state == "succeeded":
+            job = self._message
+            elapsed = job.end_time.ToDatetime() - job.start_time.ToDatetime()
+            progress.finish("Evaluate", elapsed.total_seconds(), job.progress.batches, self.logs)
+        return history
+
+    def _raise_unless_succeeded(self) -> None:
+        job = self._current()
+        if job.state == job_pb2.JOB_STATE_FAILED:
+            raise Error(status_code(job.error.code), job.error.message)
+        if job.state == job_pb2.JOB_STATE_CANCELLED:
+            raise Error(grpc.StatusCode.CANCELLED, f"job {self.id} was cancelled")
+
+    def cancel(self) -> None:
+        """Asks the job to stop. It has stopped when `state` says so."""
+        with self._connection.errors():
+            self._connection.jobs.CancelJob(job_pb2.CancelJobRequest(job_id=self.id))
+
+    def delete(self) -> None:
+        """Deletes a finished job from the server, with its events and its result."""
+        with self._connection.errors():
+            self._connection.jobs.DeleteJob(job_pb2.DeleteJobRequest(job_id=self.id))
+
+    def download(self, path: str | os.PathLike[str]) -> Path:
+        """Saves the trained model as a `.keras` file. `path` changes only once it is whole."""
+        target = Path(path)
+        partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+        try:
+            with partial.open("xb") as file:
+                self._download_to(file)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+        return target
+
+    def _download_to(self, file: IO[bytes]) -> None:
+        job = self._current()
+        if not job.result_model_id:
+            message = f"job {self.id} ({self.kind}, {_state(job)}) has no trained model"
+            raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
+        request = model_pb2.DownloadModelRequest(model_id=job.result_model_id)
+        with self._connection.errors():
+            for response in self._connection.models.DownloadModel(request):
+                file.write(response.chunk)

@@ -1,0 +1,145 @@
+"""The many forms of a `model` argument, brought to the one that requests take."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO, Any
+
+import grpc
+
+from fitd import _keras
+from fitd._data import Array
+from fitd._job import Job
+from fitd._rpc import CHUNK_BYTES, Connection, Error, invalid
+from fitd.v1 import model_pb2
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something in a model that the server cannot run. `layer` and `field` may be empty."""
+
+    layer: str
+    field: str
+    message: str
+
+    def __str__(self) -> str:
+        return f'layer "{self.layer}": {self.message}' if self.layer else self.message
+
+
+def _parse_config(text: str | bytes) -> dict[str, Any]:
+    """Empty if it is broken: the server's message about that is the better one."""
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return config if isinstance(config, dict) else {}
+
+
+def _read_config(file: IO[bytes]) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return _parse_config(archive.read("config.json"))
+    except (zipfile.BadZipFile, KeyError):
+        file.seek(0)
+        return _parse_config(file.read())
+
+
+class Model:
+    """A model that the server can be told about. Making one uploads its file, if it has one."""
+
+    def __init__(self, connection: Connection, model: Any) -> None:
+        self._connection = connection
+        self._job = model if isinstance(model, Job) else None
+        self._config: dict[str, Any] = {}
+        if isinstance(model, Mapping):
+            model = json.dumps(model, default=_keras.serialize)
+
+        if self._job:
+            self.source = model_pb2.ModelSource(job_id=self._job.id)
+        elif isinstance(model, str) and model.lstrip().startswith(("{", "[")):
+            self._send_json(model)
+        elif isinstance(model, str | os.PathLike):
+            self._send_path(model)
+        elif _keras.is_model(model):
+            with tempfile.TemporaryFile() as file:
+                _keras.save(model, file)
+                self._send_file(file)
+        else:
+            raise invalid(
+                "model must be a Keras 3 model, a path, JSON text, a dict or a Job, "
+                f"not a {type(model).__name__}"
+            )
+
+    def _send_json(self, text: str) -> None:
+        if len(text) <= CHUNK_BYTES:
+            self.source = model_pb2.ModelSource(json=text)
+            self._config = _parse_config(text)
+            return
+        with tempfile.TemporaryFile() as file:
+            file.write(text.encode())
+            self._send_file(file)
+
+    def _send_path(self, path: str | os.PathLike[str]) -> None:
+        try:
+            with open(path, "rb") as file:
+                self._send_file(file)
+        except OSError as error:
+            missing = isinstance(error, FileNotFoundError)
+            code = grpc.StatusCode.NOT_FOUND if missing else grpc.StatusCode.INVALID_ARGUMENT
+            raise Error(code, f"cannot read the model {path}: {error.strerror or error}") from None
+
+    def _send_file(self, file: IO[bytes]) -> None:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+
+        def requests() -> Iterator[model_pb2.UploadModelRequest]:
+            yield model_pb2.UploadModelRequest(size_bytes=size, temporary=True)
+            while chunk := file.read(CHUNK_BYTES):
+                yield model_pb2.UploadModelRequest(chunk=chunk)
+
+        with self._connection.errors():
+            stored = self._connection.models.UploadModel(requests()).model
+        self.source = model_pb2.ModelSource(id=stored.id)
+        self._config = _read_config(file)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._job is not None or bool(self._config.get("compile_config"))
+
+    def problems(self, options: model_pb2.CompileOptions | None = None) -> list[Problem]:
+        request = model_pb2.CheckModelRequest(model=self.source, compile=options)
+        with self._connection.errors():
+            response = self._connection.models.CheckModel(request)
+        return [Problem(found.layer, found.field, found.message) for found in response.problems]
+
+    def nest_outputs(self, outputs: list[Array]) -> Any:
+        """Arranges the outputs as the model's config does: one array, a list or a dict."""
+        config = self._job_config(self._job) if self._job else self._config
+        layout = config.get("config", {}).get("output_layers")
+        remaining = iter(outputs)
+
+        def nest(part: Any) -> Any:
+            if isinstance(part, dict) and part.get("class_name") == "__tuple__":
+                return tuple(nest(item) for item in part["config"]["value"])
+            if isinstance(part, dict):  # Keras flattens a dict in the order of its sorted keys.
+                nested = {key: nest(part[key]) for key in sorted(part)}
+                return {key: nested[key] for key in part}
+            if isinstance(part, list) and not isinstance(part[0], str):
+                return [nest(item) for item in part]
+            return next(remaining)
+
+        nested = nest(layout)
+        return nested[0] if isinstance(nested, list) and len(nested) == 1 else nested
+
+    @staticmethod
+    def _job_config(job: Job) -> dict[str, Any]:
+        if job._result_config is None:
+            with tempfile.TemporaryFile() as file:
+                job._download_to(file)
+                job._result_config = _read_config(file)
+        return job._result_config
