@@ -14,7 +14,7 @@ dependencies:
   - libgrpc=1.80
   - protobuf-c=1.5
   - jansson=2.15
-  - onednn=3.13=omp*
+  - onednn=3.13.*=omp*
   - libsqlite
   - libzip
   - hdf5=*=nompi*
@@ -24,6 +24,7 @@ dependencies:
   - cmocka
   - clang-tools=20
   - clang-format=20
+  - clang-20 # has the built-in headers that clang-tidy needs
   - buf
   - grpcurl
   - shellcheck

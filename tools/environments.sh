@@ -2,7 +2,12 @@
 # Installs the environments that ./run needs, without root. Each lives outside the checkout under a
 # name made from the files that define it, so checkouts share them and an edit makes a new one.
 
-cache=${FITD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/fitd}
+cache=$(realpath --canonicalize-missing "${FITD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/fitd}")
+
+fail() {
+    echo "run: $*" >&2
+    exit 1
+}
 
 # once DIRECTORY COMMAND...: runs COMMAND to fill DIRECTORY, unless an earlier run finished that.
 once() {
@@ -21,10 +26,58 @@ once() {
 
 digest() { cat "$@" | sha256sum | cut -c1-12; }
 
+# unpack_debian PACKAGE DIRECTORY: fetches a package with apt and unpacks it, without root.
+unpack_debian() {
+    command -v apt-get >/dev/null || fail "cannot fetch $1 without apt-get"
+    mkdir -p "$2/apt/lists/partial"
+    (
+        cd "$2/apt" || exit
+        # A fresh machine has no package lists, and only root may write the system's.
+        local own_lists=(-o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD")
+        apt-get -qq download "$1" 2>/dev/null ||
+            { apt-get -qq "${own_lists[@]}" update && apt-get -qq "${own_lists[@]}" download "$1"; }
+        dpkg-deb --extract ./*.deb ..
+    )
+    rm -rf "$2/apt"
+}
+
+# find_pip SCRATCH: sets $pip to a command that runs pip. Debian's python3 comes without it, and
+# without ensurepip, but pip also runs straight from its wheel.
+find_pip() {
+    pip=(python3 -m pip)
+    "${pip[@]}" --version &>/dev/null && return
+    if python3 -m venv "$1/venv" &>/dev/null; then
+        pip=("$1/venv/bin/python" -m pip)
+    elif command -v apt-get >/dev/null; then
+        unpack_debian python3-pip-whl "$1/pip"
+        pip=(python3 "$(echo "$1"/pip/usr/share/python-wheels/pip-*.whl)/pip")
+    else
+        fail "set-up needs micromamba, mamba, conda, or a python3 with pip"
+    fi
+}
+
+install_with_rattler() {
+    command -v python3 >/dev/null || fail "set-up needs micromamba, mamba, conda or python3"
+    local scratch=$cache/rattler pip
+    rm -rf "$scratch"
+    find_pip "$scratch"
+    "${pip[@]}" install --quiet --only-binary :all: --target "$scratch/lib" 'py-rattler==0.30.*'
+    PYTHONPATH=$scratch/lib python3 tools/install_with_rattler.py environment.yml "$1" "$scratch"
+    rm -rf "$scratch"
+}
+
 install_conda() {
     echo "Installing the toolchain and libraries in $1"
     if command -v micromamba >/dev/null; then
         micromamba create --yes --quiet --prefix "$1" --file environment.yml
+    elif command -v mamba >/dev/null; then
+        # Some versions of `env create` lack --yes, and others ask without it.
+        CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
+            mamba env create --quiet --prefix "$1" --file environment.yml
+    elif command -v conda >/dev/null; then
+        CONDA_ALWAYS_YES=true conda env create --quiet --prefix "$1" --file environment.yml
+    else
+        install_with_rattler "$1"
     fi
 }
 
@@ -47,4 +100,12 @@ use_python() {
     venv=$cache/python-$(digest environment.yml "$1")
     once "$venv" install_venv "$venv" "$1"
     export PATH=$venv/bin:$PATH
+}
+
+# Sets $fashion_mnist to a directory with the four files of Debian's dataset-fashion-mnist.
+use_fashion_mnist() {
+    fashion_mnist=/usr/share/datasets/fashion-mnist
+    [[ -d $fashion_mnist ]] && return
+    once "$cache/fashion-mnist" unpack_debian dataset-fashion-mnist "$cache/fashion-mnist"
+    fashion_mnist=$cache/fashion-mnist$fashion_mnist
 }

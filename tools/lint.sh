@@ -1,0 +1,72 @@
+# shellcheck shell=bash
+# ./run lint and ./run format. Each takes the files under the paths given, or else all of them.
+
+# Sorts the files that git does not ignore into an array for each language.
+find_sources() {
+    c_files=() proto_files=() python_files=() shell_files=()
+    local file
+    for file in "$@"; do
+        [[ -e $file ]] || fail "there is no $file"
+    done
+    while IFS= read -r -d '' file; do
+        [[ -f $file ]] || continue
+        case $file in
+        *.c | *.h | *.cc | *.cpp | *.hpp | *.cu | *.cuh) c_files+=("$file") ;;
+        *.proto) proto_files+=("$file") ;;
+        *.py) python_files+=("$file") ;;
+        *.sh | run | */run) shell_files+=("$file") ;;
+        esac
+    done < <(git ls-files -z --cached --others --exclude-standard -- "$@")
+    wait $!
+}
+
+# Checks those of $c_files that the build compiles, with their headers.
+lint_clang_tidy() {
+    run_build all >/dev/null || run_build all || return # Some headers are generated.
+    python tools/clang_tidy.py build "${c_files[@]}"
+}
+
+# Tests need no annotations. Their harness and the benchmarks have them.
+lint_mypy() {
+    local file typed=()
+    for file in "${python_files[@]}"; do
+        case $file in
+        tests/harness.py | tests/bench/*) typed+=("$file") ;;
+        tests/*) ;;
+        *) typed+=("$file") ;;
+        esac
+    done
+    ((${#typed[@]} == 0)) || mypy --no-error-summary "${typed[@]}"
+}
+
+run_lint() {
+    use_client tests/requirements.txt
+    find_sources "$@"
+    local failed=()
+    # check NAME COUNT COMMAND...: runs COMMAND if it has files. A failure stops no later check.
+    check() {
+        (($2)) || return 0
+        echo "$1"
+        "${@:3}" || failed+=("$1")
+    }
+    check clang-format ${#c_files[@]} clang-format --dry-run --Werror "${c_files[@]}"
+    check buf-lint ${#proto_files[@]} buf lint api
+    check buf-format ${#proto_files[@]} buf format --diff --exit-code api
+    check shellcheck ${#shell_files[@]} shellcheck --external-sources "${shell_files[@]}"
+    check ruff-check ${#python_files[@]} ruff check --quiet "${python_files[@]}"
+    check ruff-format ${#python_files[@]} ruff format --quiet --diff "${python_files[@]}"
+    check mypy ${#python_files[@]} lint_mypy
+    check clang-tidy ${#c_files[@]} lint_clang_tidy
+    ((${#failed[@]} == 0)) || fail "lint failed: ${failed[*]}"
+}
+
+run_format() {
+    use_python tests/requirements.txt
+    find_sources "$@"
+    ((${#c_files[@]} == 0)) || clang-format -i "${c_files[@]}"
+    ((${#proto_files[@]} == 0)) || buf format --write api
+    if ((${#python_files[@]})); then
+        ruff check --quiet --select I --fix "${python_files[@]}"
+        ruff format --quiet "${python_files[@]}"
+    fi
+}
