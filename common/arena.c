@@ -23,7 +23,7 @@ void *arena_alloc(Arena *arena, size_t count, size_t size) {
     size_t bytes;
     if (__builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 2) return NULL;
     size_t padded = (bytes + alignof(max_align_t) - 1) & ~(alignof(max_align_t) - 1);
-    if (arena->limit && padded > arena->limit - arena->used) return NULL;
+    if (arena->limit && arena->used + padded > arena->limit) return NULL;
 
     struct ArenaBlock *block = arena->blocks;
     if (!block || block->used + padded > block->capacity) {
@@ -80,4 +80,12 @@ void arena_clear(Arena *arena) {
         arena->blocks = next;
     }
     arena->used = 0;
+}
+
+void arena_adopt(Arena *arena, Arena *other) {
+    struct ArenaBlock **end = &arena->blocks;
+    while (*end) end = &(*end)->next;
+    *end = other->blocks;
+    arena->used += other->used;
+    *other = (Arena){.limit = other->limit};
 }

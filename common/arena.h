@@ -21,6 +21,8 @@ void *arena_copy(Arena *arena, const void *source, size_t bytes);
 char *arena_printf(Arena *arena, const char *format, ...) PRINTF_LIKE(2, 3);
 char *arena_vprintf(Arena *arena, const char *format, va_list arguments) PRINTF_LIKE(2, 0);
 void arena_clear(Arena *arena);
+/* Moves all that `other` holds into `arena`, where it stays at the same addresses. */
+void arena_adopt(Arena *arena, Arena *other);
 
 #define ARENA_NEW(arena, Type, count) ((Type *)arena_alloc(arena, (size_t)(count), sizeof(Type)))
 

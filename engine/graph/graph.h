@@ -104,6 +104,20 @@ void graph_update(Graph *g, UpdateAttributes attributes, Value *rate, Value *ite
 
 /* The job's own side of a step */
 
+/* The I32 scalars with ROLE_CURSOR. The job sets them at the start of each pass over the data. */
+typedef enum {
+    CURSOR_POSITION,  /* rows of the pass that earlier steps have taken */
+    CURSOR_FIRST_ROW, /* of the pass, in its dataset */
+    CURSOR_ROWS,      /* in the pass */
+    CURSOR_ORDER_KEY, /* for shuffling */
+    CURSOR_NOISE_KEY, /* with the position, for all other draws */
+    CURSOR_COUNT
+} Cursor;
+const Variable *graph_cursor(Graph *g, Cursor cursor);
+
+/* About how many arithmetic operations the step takes, with a memory access as several. */
+double graph_work(const Graph *g);
+
 /* Rows of an array that each instance binds, as (rows' size, row_shape...). */
 Value *graph_feed(Graph *g, int feed, DType stored, Shape row_shape, Value *rows, DType dtype);
 /* Keeps `x` for the host to read after the step. Outputs are numbered in order. */

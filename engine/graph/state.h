@@ -12,7 +12,7 @@
 typedef enum {
     ROLE_WEIGHT,    /* named by its path in a `.keras` file, and in Keras's layout */
     ROLE_OPTIMIZER, /* likewise */
-    ROLE_CURSOR,    /* the seed, the step count, the place in the data */
+    ROLE_CURSOR,    /* the place in the data, and the keys of this epoch's randomness */
     ROLE_REPORT,    /* metric sums and latched faults: reset for each pass, and read in one copy */
 } Role;
 
@@ -61,6 +61,13 @@ const Variable *state_find(const StateTable *table, const char *name);
 void state_clear(StateTable *table);
 
 int64_t variable_bytes(const Variable *variable);
+uint64_t variable_name_hash(const char *name);
+
+/* So that an element's number is an I32. */
+enum { MAX_ELEMENTS = INT32_MAX };
+
+/* Whether a variable or a value can have this shape. */
+MUST_CHECK Status shape_check(Shape shape);
 
 /* Writes the variable's first value. */
 MUST_CHECK Status variable_fill(const Variable *variable, uint64_t job_seed, void *values);

@@ -19,6 +19,10 @@ MATH_INLINE uint32_t random_bits(uint32_t index, uint32_t key) {
     return random_mix(random_mix(index + 0x9e3779b9U) ^ key);
 }
 
+MATH_INLINE uint32_t random_key(uint64_t seed) {
+    return random_bits((uint32_t)seed, random_mix((uint32_t)(seed >> 32)));
+}
+
 /* In (0, 1), both ends left out, so that its logarithm is finite. */
 MATH_INLINE float random_uniform(uint32_t index, uint32_t key) {
     return ((float)(int32_t)(random_bits(index, key) >> 9) + 0.5f) * (1.0f / 8388608.0f);

@@ -1,0 +1,76 @@
+/* First values of variables. They are drawn on the host, so every device starts from the same. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/checked.h"
+#include "engine/graph/state.h"
+#include "kernels/math/random.h"
+
+static double draw_normal(uint32_t index, uint32_t key) {
+    double radius = sqrt(-2 * log((double)random_uniform(index, key)));
+    return radius * cos(2 * M_PI * random_uniform(index, ~key));
+}
+
+static double draw(const Fill *fill, uint32_t index, uint32_t key) {
+    if (fill->kind == FILL_UNIFORM)
+        return fill->a + (fill->b - fill->a) * random_uniform(index, key);
+    double normal = draw_normal(index, key);
+    while (fill->kind == FILL_TRUNCATED_NORMAL && fabs(normal) > 2) {
+        key = random_bits(1, key);
+        normal = draw_normal(index, key);
+    }
+    return fill->a + fill->b * normal;
+}
+
+static double dot(const double *a, const double *b, int64_t length) {
+    double sum = 0;
+    for (int64_t i = 0; i < length; i++) sum += a[i] * b[i];
+    return sum;
+}
+
+/* Gram-Schmidt on normal vectors, which is uniform over orthogonal matrices. */
+static Status fill_orthogonal(float *values, int64_t rows, int64_t columns, double gain,
+                              uint32_t key) {
+    int64_t count = min_i64(rows, columns), length = max_i64(rows, columns);
+    double *basis = malloc((size_t)(count * length) * sizeof *basis);
+    if (!basis) return status_out_of_memory();
+    for (int64_t v = 0; v < count; v++) {
+        double *vector = basis + v * length;
+        for (int64_t i = 0; i < length; i++)
+            vector[i] = draw_normal((uint32_t)(v * length + i), key);
+        for (const double *other = basis; other < vector; other += length) {
+            double shared = dot(vector, other, length);
+            for (int64_t i = 0; i < length; i++) vector[i] -= shared * other[i];
+        }
+        double norm = sqrt(dot(vector, vector, length));
+        for (int64_t i = 0; i < length; i++) {
+            vector[i] /= norm;
+            values[rows >= columns ? i * columns + v : v * columns + i] = (float)(gain * vector[i]);
+        }
+    }
+    free(basis);
+    return OK;
+}
+
+Status variable_fill(const Variable *variable, uint64_t job_seed, void *values) {
+    const Fill *fill = &variable->fill;
+    const Shape shape = variable->shape;
+    int64_t count = shape_elements(shape), columns = shape.rank ? shape.dims[shape.rank - 1] : 1;
+    uint64_t seed = fill->seeded ? fill->seed : job_seed ^ variable_name_hash(variable->name);
+    uint32_t key = random_key(seed);
+    float *floats = values;
+
+    if (variable->dtype == DTYPE_I32) {
+        for (int64_t i = 0; i < count; i++) ((int32_t *)values)[i] = (int32_t)fill->a;
+    } else if (fill->kind == FILL_CONSTANT) {
+        for (int64_t i = 0; i < count; i++) floats[i] = (float)fill->a;
+    } else if (fill->kind == FILL_IDENTITY) {
+        for (int64_t i = 0; i < count; i++)
+            floats[i] = i / columns == i % columns ? (float)fill->a : 0;
+    } else if (fill->kind == FILL_ORTHOGONAL) {
+        return fill_orthogonal(floats, count / columns, columns, fill->a, key);
+    } else {
+        for (int64_t i = 0; i < count; i++) floats[i] = (float)draw(fill, (uint32_t)i, key);
+    }
+    return OK;
+}

@@ -1,0 +1,319 @@
+/* The graph itself: nodes, errors, sources and writes. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/checked.h"
+#include "engine/graph/node.h"
+
+/* Bounds what a config can make the server allocate. A node takes about 400 bytes. */
+static const size_t max_graph_bytes = (size_t)1 << 30;
+
+Status graph_create(StateTable *state, Graph **graph) {
+    *graph = calloc(1, sizeof **graph);
+    if (!*graph) return status_out_of_memory();
+    **graph = (Graph){.arena.limit = max_graph_bytes, .state = state, .scope = ""};
+    return OK;
+}
+
+void graph_destroy(Graph *graph) {
+    if (!graph) return;
+    status_free(graph->status);
+    arena_clear(&graph->arena);
+    free(graph);
+}
+
+Status graph_take_status(Graph *g) {
+    Status status = g->status;
+    g->status = OK;
+    return status;
+}
+
+bool graph_note(Graph *g, Status status) {
+    if (!status) return true;
+    if (g->status)
+        status_free(status);
+    else
+        g->status = status;
+    return false;
+}
+
+Value *graph_fail(Graph *g, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    graph_note(g, status_newv(STATUS_INVALID_ARGUMENT, format, arguments));
+    va_end(arguments);
+    return NULL;
+}
+
+static void *noted(Graph *g, void *memory) {
+    if (!memory)
+        graph_note(g, status_new(STATUS_RESOURCE_EXHAUSTED,
+                                 "the model's graph is over the limit of %zu MiB",
+                                 max_graph_bytes >> 20));
+    return memory;
+}
+
+void *graph_alloc(Graph *g, size_t count, size_t size) {
+    return noted(g, arena_alloc(&g->arena, count, size));
+}
+
+void graph_set_scope(Graph *g, const char *scope) {
+    const char *copy = noted(g, arena_printf(&g->arena, "%s", scope));
+    if (copy) g->scope = copy;
+}
+
+Shape value_shape(const Value *value) {
+    return value ? value->layout.shape : SCALAR;
+}
+
+DType value_dtype(const Value *value) {
+    return value ? value->layout.dtype : DTYPE_F32;
+}
+
+bool value_is_uniform(const Value *value, Lane *lane) {
+    const Node *source = value->base->node;
+    if (source->kind != NODE_SCALAR) return false;
+    *lane = *(const Lane *)source->attributes;
+    return true;
+}
+
+Value *node_add(Graph *g, const NodeSpec *spec) {
+    int output_count = spec->output_count ? spec->output_count : 1;
+    size_t bytes =
+        spec->kind == NODE_OP ? (size_t)op_attribute_bytes(spec->op) : spec->attribute_bytes;
+    for (int i = 0; i < spec->input_count; i++)
+        if (!spec->inputs[i]) return NULL;
+    for (int i = 0; i < output_count; i++)
+        if (!graph_note(g, shape_check(spec->shapes[i]))) return NULL;
+
+    Node *node = graph_alloc(g, 1, sizeof *node);
+    /* With room for one more input, since the compiler may add a bias. */
+    Value **inputs = graph_alloc(g, (size_t)spec->input_count + 1, sizeof(Value *));
+    Value *outputs = graph_alloc(g, (size_t)output_count, sizeof *outputs);
+    void *attributes = noted(g, arena_copy(&g->arena, spec->attributes, bytes));
+    if (!node || !inputs || !outputs || !attributes) return NULL;
+    Node **listed = noted(g, ARENA_PUSH(&g->arena, g->nodes, g->node_count));
+    if (!listed) return NULL;
+
+    *listed = node;
+    *node = (Node){.kind = spec->kind,
+                   .fn = spec->fn,
+                   .op = spec->op,
+                   .number = g->node_count - 1,
+                   .scope = g->scope,
+                   .inputs = inputs,
+                   .outputs = outputs,
+                   .input_count = spec->input_count,
+                   .output_count = output_count,
+                   .attributes = attributes,
+                   .attribute_bytes = bytes};
+    for (int i = 0; i < spec->input_count; i++) inputs[i] = spec->inputs[i];
+    for (int i = 0; i < output_count; i++)
+        outputs[i] = (Value){.node = node,
+                             .number = g->value_count++,
+                             .layout = layout_dense(spec->dtype, spec->shapes[i]),
+                             .base = &outputs[i]};
+    return outputs;
+}
+
+static Value *source(Graph *g, NodeKind kind, DType dtype, Shape shape, const void *attributes,
+                     size_t bytes) {
+    return node_add(g, &(NodeSpec){.kind = kind,
+                                   .attributes = attributes,
+                                   .attribute_bytes = bytes,
+                                   .dtype = dtype,
+                                   .shapes = &shape});
+}
+
+const Variable *graph_declare(Graph *g, const Variable *wanted) {
+    const Variable *variable = NULL;
+    graph_note(g, state_declare(g->state, wanted, &variable));
+    return variable;
+}
+
+Value *graph_variable(Graph *g, const Variable *variable) {
+    if (!variable) return NULL;
+    while (g->variable_count <= variable->number)
+        if (!noted(g, ARENA_PUSH(&g->arena, g->variables, g->variable_count))) return NULL;
+    Value **value = &g->variables[variable->number];
+    if (*value) return *value;
+    int64_t identity[] = {variable->role, variable->offset}; /* for the plan's key */
+    *value = source(g, NODE_VARIABLE, variable->dtype, variable->shape, identity, sizeof identity);
+    if (*value) (*value)->variable = variable;
+    return *value;
+}
+
+const Variable *graph_cursor(Graph *g, Cursor cursor) {
+    static const char *const names[CURSOR_COUNT] = {
+        "cursor/position",  "cursor/first_row", "cursor/rows",
+        "cursor/order_key", "cursor/noise_key",
+    };
+    return graph_declare(
+        g, &(Variable){.name = names[cursor], .role = ROLE_CURSOR, .dtype = DTYPE_I32});
+}
+
+Value *graph_scalar(Graph *g, double value) {
+    return source(g, NODE_SCALAR, DTYPE_F32, SCALAR, &(Lane){.f = (float)value}, sizeof(Lane));
+}
+
+Value *graph_integer(Graph *g, int32_t value) {
+    return source(g, NODE_SCALAR, DTYPE_I32, SCALAR, &(Lane){.i = value}, sizeof(Lane));
+}
+
+Value *graph_constant(Graph *g, DType dtype, Shape shape, const void *values) {
+    if (!graph_note(g, shape_check(shape))) return NULL;
+    size_t bytes = (size_t)shape_elements(shape) * sizeof(Lane);
+    if (bytes > sizeof(Lane)) return source(g, NODE_CONSTANT, dtype, shape, values, bytes);
+    return graph_reshape(g, source(g, NODE_SCALAR, dtype, SCALAR, values, bytes), shape);
+}
+
+/* Each element's position along `axis`, or among all elements if that is negative. */
+static Value *positions(Graph *g, Shape shape, int axis) {
+    Value *index = source(g, NODE_INDEX, DTYPE_INDEX, shape, NULL, 0);
+    for (int i = 0; index && axis >= 0 && i < shape.rank; i++) index->layout.strides[i] = i == axis;
+    return node_add(g, &(NodeSpec){.kind = NODE_POINTWISE,
+                                   .fn = FN_LOAD,
+                                   INPUTS(index),
+                                   .dtype = DTYPE_I32,
+                                   .shapes = &shape});
+}
+
+Value *graph_index(Graph *g, Shape shape, int axis) {
+    return positions(g, shape, axis);
+}
+
+Value *graph_random_uniform(Graph *g, Shape shape, uint32_t salt) {
+    Value *op = graph_integer(g, (int32_t)random_bits(g->draws++, salt));
+    Value *noise = graph_variable(g, graph_cursor(g, CURSOR_NOISE_KEY));
+    Value *position = graph_variable(g, graph_cursor(g, CURSOR_POSITION));
+    Value *key = graph_map2(g, FN_RANDOM_BITS, position, graph_map2(g, FN_RANDOM_BITS, op, noise));
+    return graph_map2(g, FN_RANDOM_UNIFORM, positions(g, shape, -1), key);
+}
+
+void value_store_in(Graph *g, Value *output, const Variable *variable) {
+    Value *target = graph_variable(g, variable);
+    if (!output || !target) return;
+    Node **writer = noted(g, ARENA_PUSH(&g->arena, target->writers, target->writer_count));
+    if (!writer) return;
+    *writer = output->node;
+    output->base = target;
+    output->node->kept = true;
+}
+
+/* A write must not overtake its own reads, so a view of the variable is copied first. The compiler
+ * fuses the copy away where that is safe. */
+static Value *apart_from(Graph *g, const Variable *variable, Value *x) {
+    x = graph_cast(g, x, variable->dtype);
+    return x && x->base->variable == variable ? graph_copy(g, x) : x;
+}
+
+void graph_assign(Graph *g, const Variable *variable, Value *x) {
+    if (!variable) return;
+    x = graph_broadcast(g, apart_from(g, variable, x), variable->shape);
+    value_store_in(g, graph_copy(g, x), variable);
+}
+
+void graph_accumulate(Graph *g, ReduceKind kind, const Variable *variable, Value *x) {
+    if (!variable || !x) return;
+    Shape from = value_shape(x), to = from, kept = {.rank = variable->shape.rank};
+    int leading = from.rank - kept.rank;
+    for (int i = 0; i < leading; i++) to.dims[i] = 1;
+    for (int i = 0; leading >= 0 && i < kept.rank; i++) kept.dims[i] = from.dims[leading + i];
+    if (!shape_equal(kept, variable->shape)) {
+        graph_fail(g, "%s cannot be reduced to %s", shape_text(from).text,
+                   shape_text(variable->shape).text);
+        return;
+    }
+    x = apart_from(g, variable, x);
+    Value *y =
+        node_add(g, &(NodeSpec){.kind = NODE_OP,
+                                .op = OP_REDUCE,
+                                INPUTS(x),
+                                .attributes = &(ReduceAttributes){.kind = kind, .accumulate = 1},
+                                .dtype = variable->dtype,
+                                .shapes = &to});
+    value_store_in(g, y, variable);
+}
+
+void graph_update(Graph *g, UpdateAttributes attributes, Value *rate, Value *iteration,
+                  Value *const *gradients, int count, const Variable *const *variables) {
+    int written = count * (1 + update_slot_count(attributes.rule));
+    Value **inputs = graph_alloc(g, (size_t)count + 2, sizeof(Value *));
+    Shape *shapes = graph_alloc(g, (size_t)written, sizeof *shapes);
+    if (!count || !inputs || !shapes) return;
+    inputs[0] = graph_dense(g, rate);
+    inputs[1] = graph_cast(g, iteration, DTYPE_I32);
+    for (int i = 0; i < count; i++) {
+        Value *gradient = gradients[i];
+        /* The gradient of a product may be the other factor, a weight that this op changes. */
+        if (gradient && gradient->base->variable) gradient = graph_copy(g, gradient);
+        inputs[2 + i] = graph_dense(g, gradient);
+    }
+    for (int i = 0; i < written; i++) {
+        if (!variables[i]) return;
+        shapes[i] = variables[i]->shape;
+    }
+    Value *outputs = node_add(g, &(NodeSpec){.kind = NODE_OP,
+                                             .op = OP_UPDATE,
+                                             .inputs = inputs,
+                                             .input_count = count + 2,
+                                             .attributes = &attributes,
+                                             .shapes = shapes,
+                                             .output_count = written});
+    for (int i = 0; outputs && i < written; i++) value_store_in(g, &outputs[i], variables[i]);
+}
+
+Value *graph_feed(Graph *g, int feed, DType stored, Shape row_shape, Value *rows, DType dtype) {
+    if (!rows) return NULL;
+    if (row_shape.rank >= MAX_RANK) return graph_fail(g, "a tensor's rank is over %d", MAX_RANK);
+    if (!graph_note(g, shape_check(row_shape))) return NULL;
+    Shape shape = {row_shape.rank + 1, {value_shape(rows).dims[0]}};
+    memcpy(shape.dims + 1, row_shape.dims, (size_t)row_shape.rank * sizeof *shape.dims);
+    int64_t width = shape_elements(row_shape);
+    Value *table = source(g, NODE_FEED, stored, SHAPE(1, width), &feed, sizeof feed);
+    Value *batch = node_add(g, &(NodeSpec){.kind = NODE_OP,
+                                           .op = OP_GATHER,
+                                           INPUTS(table, rows),
+                                           .dtype = dtype,
+                                           .shapes = &SHAPE(shape.dims[0], width)});
+    return graph_reshape(g, batch, shape);
+}
+
+void graph_output(Graph *g, Value *x) {
+    Value *copy = graph_copy(g, x);
+    Value **output = copy ? noted(g, ARENA_PUSH(&g->arena, g->outputs, g->output_count)) : NULL;
+    if (!output) return;
+    *output = copy;
+    copy->node->kept = true;
+}
+
+/* The multiply-adds of a node that is a product, and otherwise 0. */
+static double products(const Node *node) {
+    if (node->kind != NODE_OP) return 0;
+    const Value *y = node->outputs, *filter = NULL;
+    switch (node->op) {
+    case OP_MATMUL:
+        return (double)shape_elements(value_shape(y)) *
+               (double)value_shape(node->inputs[0]).dims[2];
+    case OP_CONV: filter = node->inputs[1]; break;
+    case OP_CONV_GRAD_INPUT: y = node->inputs[0], filter = node->inputs[1]; break;
+    case OP_CONV_GRAD_FILTER: y = node->inputs[1], filter = node->outputs; break;
+    default: return 0;
+    }
+    Shape shape = value_shape(filter);
+    return (double)shape_elements(value_shape(y)) * (double)shape_elements(shape) /
+           (double)shape.dims[shape.rank - 1];
+}
+
+double graph_work(const Graph *g) {
+    enum { OPERATIONS_PER_WRITE = 16 };
+    double work = 0;
+    for (int i = 0; i < g->node_count; i++) {
+        const Node *node = g->nodes[i];
+        if (node->kind != NODE_OP && node->kind != NODE_POINTWISE) continue;
+        work += 2 * products(node);
+        for (int k = 0; k < node->output_count; k++)
+            work += OPERATIONS_PER_WRITE * (double)shape_elements(value_shape(&node->outputs[k]));
+    }
+    return work;
+}

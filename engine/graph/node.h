@@ -1,0 +1,128 @@
+/* The inside of a graph, for its builders and the compiler. */
+#ifndef ENGINE_GRAPH_NODE_H
+#define ENGINE_GRAPH_NODE_H
+
+#include "engine/graph/graph.h"
+
+typedef enum {
+    /* Sources, with their attributes */
+    NODE_VARIABLE,
+    NODE_SCALAR,   /* a Lane */
+    NODE_CONSTANT, /* the elements */
+    NODE_INDEX,
+    NODE_FEED, /* its number, as an int */
+    /* Views of their one input, which compute nothing */
+    NODE_RESHAPE,
+    NODE_TRANSPOSE, /* the order of the axes, as ints */
+    NODE_BROADCAST,
+    NODE_SLICE, /* a Region */
+    NODE_DETACH,
+    /* A tensor whose inputs were each written straight into a Region of it. */
+    NODE_COMPOSE,
+    /* One function, which the compiler fuses with its neighbours. FN_LOAD copies. */
+    NODE_POINTWISE,
+    /* Any op but OP_MAP. An OP_REDUCE has no program until the compiler gives it one. */
+    NODE_OP,
+} NodeKind;
+
+/* Part of a tensor: on each axis, where it starts and how it steps. */
+typedef struct {
+    int64_t start[MAX_RANK], step[MAX_RANK];
+} Region;
+
+typedef struct Node Node;
+
+struct Value {
+    Node *node;
+    int number;
+    Layout layout;
+    /* The value whose dense memory this one lies in, `offset` elements from its start. It is the
+     * value itself, but for a view and for what is written into a variable or a composed tensor. */
+    Value *base;
+    int64_t offset;
+
+    /* Of a variable's own value: */
+    const Variable *variable;
+    Node **writers;
+    int writer_count;
+};
+
+struct Node {
+    NodeKind kind;
+    Fn fn;     /* of a NODE_POINTWISE */
+    OpKind op; /* of a NODE_OP */
+    int number;
+    const char *scope;
+    Value **inputs;
+    Value *outputs;
+    int input_count, output_count;
+    void *attributes;
+    size_t attribute_bytes;
+    bool kept; /* it writes a variable or an output, so it runs even if nothing reads it */
+
+    /* The compiler's findings */
+    bool live;
+    bool varies;       /* from step to step; if not, it can run once, in the plan's set-up */
+    bool from_weights; /* it depends on one */
+};
+
+struct Graph {
+    Arena arena;
+    Status status;
+    StateTable *state;
+    const char *scope;
+    Node **nodes;
+    Value **variables; /* by the variable's number; NULL until it is used */
+    Value **outputs;
+    int node_count, variable_count, output_count;
+    int value_count;
+    uint32_t draws; /* random ops so far */
+};
+
+/* Notes a failure, unless there is one already. Returns whether `status` was OK. */
+bool graph_note(Graph *g, Status status);
+/* Arena memory, with running out noted as a failure. */
+void *graph_alloc(Graph *g, size_t count, size_t size);
+
+/* Adds a node with a dense output of each shape. NULL if an input is NULL, as with all builders. */
+typedef struct {
+    NodeKind kind;
+    Fn fn;
+    OpKind op;
+    Value *const *inputs;
+    int input_count;
+    const void *attributes;
+    size_t attribute_bytes; /* implied for a NODE_OP */
+    DType dtype;
+    const Shape *shapes;
+    int output_count; /* 0 means 1 */
+} NodeSpec;
+Value *node_add(Graph *g, const NodeSpec *spec); /* gives the first output */
+
+#define INPUTS(...)                                                                                \
+    .inputs = (Value *[]){__VA_ARGS__},                                                            \
+    .input_count = sizeof((Value *[]){__VA_ARGS__}) / sizeof(Value *)
+
+/* Makes a node's output be the variable itself. */
+void value_store_in(Graph *g, Value *output, const Variable *variable);
+
+/* Whether the value is the same number everywhere, known now. */
+bool value_is_uniform(const Value *value, Lane *lane);
+
+Value *graph_copy(Graph *g, Value *x);
+Value *graph_dense(Graph *g, Value *x); /* as F32, copied only if it has to be */
+bool shapes_broadcast(Shape a, Shape b, Shape *both);
+
+/* An op from two dense inputs to one output. */
+Value *graph_op(Graph *g, OpKind op, const void *attributes, Value *a, Value *b, Shape shape);
+/* The same matrices with strides as OP_MATMUL wants them. False if that takes a copy. */
+bool matrices_layout(const Layout *layout, Layout *legal);
+
+/* These two are each other's gradient. Around the parts there are zeros. */
+Value *graph_region(Graph *g, Value *x, const Region *region, Shape shape);
+Value *graph_compose(Graph *g, Shape shape, Value *const *parts, const Region *regions, int count);
+
+/* The gradient for argument `i` of a NODE_POINTWISE, or NULL if there is none. */
+Value *pointwise_gradient(Graph *g, const Node *node, int i, Value *dy);
+
+#endif
