@@ -143,13 +143,17 @@ Value *graph_variable(Graph *g, const Variable *variable) {
     return *value;
 }
 
-const Variable *graph_cursor(Graph *g, Cursor cursor) {
+const char *cursor_name(Cursor cursor) {
     static const char *const names[CURSOR_COUNT] = {
         "cursor/position",  "cursor/first_row", "cursor/rows",
         "cursor/order_key", "cursor/noise_key",
     };
+    return names[cursor];
+}
+
+const Variable *graph_cursor(Graph *g, Cursor cursor) {
     return graph_declare(
-        g, &(Variable){.name = names[cursor], .role = ROLE_CURSOR, .dtype = DTYPE_I32});
+        g, &(Variable){.name = cursor_name(cursor), .role = ROLE_CURSOR, .dtype = DTYPE_I32});
 }
 
 Value *graph_scalar(Graph *g, double value) {

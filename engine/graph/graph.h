@@ -113,6 +113,7 @@ typedef enum {
     CURSOR_NOISE_KEY, /* with the position, for all other draws */
     CURSOR_COUNT
 } Cursor;
+const char *cursor_name(Cursor cursor);
 const Variable *graph_cursor(Graph *g, Cursor cursor);
 
 /* About how many arithmetic operations the step takes, with a memory access as several. */

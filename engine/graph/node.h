@@ -45,6 +45,8 @@ struct Value {
     const Variable *variable;
     Node **writers;
     int writer_count;
+
+    int reads; /* the compiler's count of the reads of this memory */
 };
 
 struct Node {

@@ -7,11 +7,11 @@
 #include <stdatomic.h>
 
 #include "common/log.h"
+#include "engine/compile/cache.h"
 #include "engine/train/options.h"
 #include "kernels/device.h"
 
 typedef struct Job Job;
-typedef struct PlanCache PlanCache;
 
 typedef struct {
     const char *name;

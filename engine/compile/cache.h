@@ -1,0 +1,20 @@
+/* The plans of recent graphs, by graph, device and threads. Any thread may call. */
+#ifndef ENGINE_COMPILE_CACHE_H
+#define ENGINE_COMPILE_CACHE_H
+
+#include "engine/compile/plan.h"
+
+typedef struct PlanCache PlanCache;
+
+/* It keeps up to `capacity` plans beside those in use. */
+MUST_CHECK Status plan_cache_create(int capacity, PlanCache **cache);
+/* After every plan has been released, and before their devices are destroyed. */
+void plan_cache_destroy(PlanCache *cache);
+
+/* Finds the graph's plan, or compiles it as `plan_compile` does. */
+MUST_CHECK Status plan_cache_acquire(PlanCache *cache, Graph *g, Stream *stream, const Plan **plan);
+void plan_cache_release(PlanCache *cache, const Plan *plan); /* accepts a NULL plan */
+
+int64_t plan_cache_compiles(PlanCache *cache);
+
+#endif

@@ -1,0 +1,353 @@
+/* A job is one or two passes, the state that they share, and a cursor that says how far it is. */
+#include "engine/train/job.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "common/checked.h"
+#include "engine/train/pass.h"
+#include "engine/train/tuning.h"
+
+enum {
+    DEFAULT_BATCH_SIZE = 32,
+    RING_HALF_BYTES = 64 << 20, /* at most, unless one batch is more */
+};
+
+struct Job {
+    JobOptions options;
+    JobListener listener;
+    Model *model;
+    StateTable state;
+    Pass passes[2]; /* the job's own, and a fit's validation */
+    int pass_count;
+    Arena arena, results;
+
+    /* From `job_compile` on: */
+    Stream *stream;
+    int64_t unrolled;
+    /* From the first `job_advance` on: */
+    Instance *instance;
+    LogEntry *logs; /* of both passes */
+
+    int64_t epoch;
+    int pass;
+    bool in_pass;
+    double seconds[2]; /* of each pass in this epoch, without the time that the job waited */
+};
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+static Status in_pass(const Job *job, const Pass *pass, Status status) {
+    return pass == job->passes ? status : status_context(status, "validation data");
+}
+
+/* Creating */
+
+static void add_pass(Job *job, ModelUse use, const Dataset *data, int64_t first_row, int64_t rows,
+                     int64_t batch_size) {
+    job->passes[job->pass_count] = (Pass){
+        .use = use,
+        .log_prefix = job->pass_count ? "val_" : "",
+        .data = {.x = data->x,
+                 .y = use == USE_PREDICT ? (Columns){0} : data->y,
+                 .first_row = first_row,
+                 .rows = rows,
+                 .shuffle = use == USE_FIT && job->options.shuffle,
+                 .batch_size = use == USE_PREDICT ? tune_predict_batch(rows, batch_size)
+                                                  : min_i64(batch_size, rows)},
+    };
+    job->pass_count++;
+}
+
+static Status add_passes(Job *job, const Dataset *data, const Dataset *validation) {
+    const JobOptions *o = &job->options;
+    if (o->use != USE_FIT && (validation || o->validation_split > 0 || o->epochs > 1))
+        return INVALID("only a fit has epochs and validation");
+    if (validation && o->validation_split > 0)
+        return INVALID("give validation_split or validation_data, not both");
+    int64_t kept = (int64_t)((double)data->rows * (1 - o->validation_split));
+    if (o->validation_split > 0 && (kept == 0 || kept == data->rows))
+        return INVALID("validation_split=%g leaves no rows for %s, out of %" PRId64,
+                       o->validation_split, kept ? "validation" : "training", data->rows);
+
+    add_pass(job, o->use, data, 0, kept, o->batch_size);
+    if (validation)
+        add_pass(job, USE_EVALUATE, validation, 0, validation->rows, o->validation_batch_size);
+    else if (kept < data->rows)
+        add_pass(job, USE_EVALUATE, data, kept, data->rows - kept, o->validation_batch_size);
+    return OK;
+}
+
+static Status lower_passes(Job *job) {
+    Status status = OK;
+    for (Pass *pass = job->passes; pass < job->passes + job->pass_count; pass++)
+        TRY(in_pass(job, pass, pass_lower(pass, job->model, &job->state)));
+done:
+    return status;
+}
+
+Status job_create(const JobOptions *options, Model *model, const Dataset *data,
+                  const Dataset *validation, const JobListener *listener, Job **job) {
+    Status status = OK;
+    Job *j = calloc(1, sizeof *j);
+    if (!j) model_destroy(model);
+    TRY(allocated(j));
+    *j = (Job){.options = *options, .model = model};
+    if (listener) j->listener = *listener;
+    TRY(job_options_check(options));
+
+    JobOptions *o = &j->options;
+    if (!o->epochs) o->epochs = 1;
+    if (!o->batch_size) o->batch_size = DEFAULT_BATCH_SIZE;
+    if (!o->validation_batch_size) o->validation_batch_size = o->batch_size;
+    if (!o->steps_per_execution) o->steps_per_execution = model_steps_per_execution(model);
+    TRY(add_passes(j, data, validation));
+    TRY(lower_passes(j));
+    *job = j;
+    j = NULL;
+done:
+    job_destroy(j);
+    return status;
+}
+
+void job_destroy(Job *job) {
+    if (!job) return;
+    const DeviceOps *ops = job->stream ? job->stream->device->ops : NULL;
+    /* A device that has failed cannot be entered, and still lets go of what it holds. */
+    Status refusal = ops ? ops->enter(job->stream) : OK;
+    if (ops) status_free(ops->synchronize(job->stream));
+    for (int i = 0; i < job->pass_count; i++) pass_clear(&job->passes[i]);
+    instance_destroy(job->instance);
+    if (ops && !refusal) ops->leave(job->stream);
+    if (ops) ops->stream_destroy(job->stream);
+    status_free(refusal);
+    state_clear(&job->state);
+    model_destroy(job->model);
+    arena_clear(&job->arena);
+    arena_clear(&job->results);
+    free(job);
+}
+
+/* Compiling */
+
+static int64_t work_bytes(const Job *job) {
+    int64_t bytes = 0;
+    for (int i = 0; i < job->pass_count; i++)
+        bytes = max_i64(bytes, pass_work_bytes(&job->passes[i]));
+    return bytes;
+}
+
+static int64_t output_bytes(const HostTensor *output) {
+    return shape_elements(output->shape) * dtype_size(output->dtype);
+}
+
+static JobNeeds find_needs(const Job *job) {
+    const Device *device = job->stream->device;
+    JobNeeds needs = {.threads = job->stream->threads};
+    int64_t own = job->state.bytes + job->state.report_bytes + work_bytes(job);
+    *(device->is_host ? &needs.host_bytes : &needs.device_bytes) = own;
+    if (job->options.use == USE_FIT) needs.host_bytes += job->state.bytes; /* for the export */
+    for (const Pass *pass = job->passes; pass < job->passes + job->pass_count; pass++) {
+        if (!device->is_host) needs.device_bytes += feed_device_bytes(&pass->data);
+        if (pass->data.half_batches) needs.host_bytes += feed_device_bytes(&pass->data);
+        for (int i = 0; pass->outputs && i < pass->step.output_count; i++)
+            if (!checked_add(needs.host_bytes, output_bytes(&pass->outputs[i]), &needs.host_bytes))
+                needs.host_bytes = INT64_MAX;
+    }
+    return needs;
+}
+
+static Status compile_passes(Job *job, PlanCache *cache) {
+    Status status = OK;
+    for (int i = 0; i < job->pass_count; i++)
+        TRY(pass_compile(&job->passes[i], cache, job->stream));
+done:
+    return status;
+}
+
+/* Gives the passes rings, in about `room` bytes of the device for all of them. */
+static void stream_the_data(Job *job, int64_t room) {
+    int64_t half_bytes = min_i64(RING_HALF_BYTES, room / (2 * (int64_t)job->pass_count));
+    for (Pass *pass = job->passes; pass < job->passes + job->pass_count; pass++) {
+        FeedSpec *data = &pass->data;
+        int64_t batches = max_i64(half_bytes / (feed_row_bytes(data) * data->batch_size), 1);
+        if (batches > job->unrolled) batches -= batches % job->unrolled;
+        if (2 * batches < pass->batches) data->half_batches = batches;
+    }
+    log_printf(&job->listener.logger, LOG_INFO,
+               "the data does not fit on %s, so it streams from the host",
+               job->stream->device->name);
+}
+
+static Status plan_job(Job *job, PlanCache *cache, int64_t device_budget) {
+    Status status = OK;
+    const Device *device = job->stream->device;
+    TRY(compile_passes(job, cache));
+    const Plan *plan = job->passes[0].full.plan;
+    int launches = plan->launch_count - plan->setup_count;
+    tune_execution(device, job->passes[0].work, launches, &job->options);
+    job->unrolled = tune_unrolling(launches, &job->options);
+    if (device->is_host || find_needs(job).device_bytes <= device_budget) return OK;
+
+    int64_t room = device_budget - job->state.bytes - job->state.report_bytes - work_bytes(job);
+    stream_the_data(job, room / 2);
+    TRY(lower_passes(job));
+    TRY(compile_passes(job, cache));
+done:
+    return status;
+}
+
+Status job_compile(Job *job, Device *device, PlanCache *cache, int cores, int64_t device_budget,
+                   JobNeeds *needs) {
+    Status status = OK;
+    int64_t *threads = &job->options.threads, most = device->is_host ? cores : 1;
+    if (*threads > most)
+        log_printf(&job->listener.logger, LOG_WARNING,
+                   "threads=%" PRId64 " is lowered to %" PRId64
+                   ", all that a job on %s can have here",
+                   *threads, most, device->name);
+    *threads =
+        *threads ? min_i64(*threads, most) : tune_threads(device, job->passes[0].work, cores);
+
+    TRY(device->ops->stream_create(device, (int)*threads, &job->stream));
+    TRY(device->ops->enter(job->stream));
+    status = plan_job(job, cache, device_budget);
+    device->ops->leave(job->stream);
+    if (!status) *needs = find_needs(job);
+done:
+    return status;
+}
+
+/* Running */
+
+static Status load_state(Job *job) {
+    Status status = OK;
+    int64_t largest = 1;
+    for (int i = 0; i < job->state.count; i++)
+        largest = max_i64(largest, variable_bytes(job->state.variables[i]));
+    void *values = malloc((size_t)largest);
+    TRY(allocated(values));
+    for (int i = 0; i < job->state.count; i++) {
+        const Variable *variable = job->state.variables[i];
+        if (variable->role != ROLE_WEIGHT && variable->role != ROLE_OPTIMIZER) continue;
+        TRY(model_load_variable(job->model, variable, job->options.seed, values));
+        TRY(instance_write(job->instance, variable, values));
+    }
+    model_drop_weights(job->model);
+done:
+    free(values);
+    return status;
+}
+
+static Status allocate_outputs(Job *job, Pass *pass) {
+    Status status = OK;
+    for (int i = 0; pass->outputs && i < pass->step.output_count; i++) {
+        HostTensor *output = &pass->outputs[i];
+        TRY(allocated(output->data = arena_alloc(&job->results, 1, (size_t)output_bytes(output))));
+    }
+done:
+    return status;
+}
+
+static Status start(Job *job) {
+    Status status = OK;
+    const JobOptions *o = &job->options;
+    const Device *device = job->stream->device;
+    if (job->listener.started) job->listener.started(job->listener.context, o, device);
+    log_printf(&job->listener.logger, LOG_INFO,
+               "running on %s with threads=%" PRId64 ", steps_per_execution=%" PRId64
+               ", unrolled_steps_per_execution=%" PRId64 ", seed=%" PRIu64,
+               device->name, o->threads, o->steps_per_execution, job->unrolled, o->seed);
+
+    TRY(instance_create(job->stream, &job->state, work_bytes(job), &job->instance));
+    TRY(load_state(job));
+    int log_count = 0;
+    for (Pass *pass = job->passes; pass < job->passes + job->pass_count; pass++) {
+        TRY(allocate_outputs(job, pass));
+        TRY(pass_bind(pass, job->instance, job->stream, job->unrolled));
+        log_count += pass->step.report_count;
+    }
+    TRY(allocated(job->logs = ARENA_NEW(&job->arena, LogEntry, log_count)));
+done:
+    return status;
+}
+
+/* With the logs of the first `pass_count` passes. */
+static void tell(Job *job, void (*listen)(void *, const Progress *), int pass_count) {
+    Progress progress = {.epoch = job->epoch,
+                         .epochs = job->options.epochs,
+                         .batch = job->passes[0].batch - 1,
+                         .batches = job->passes[0].batches,
+                         .seconds = job->seconds[0],
+                         .validation_seconds = job->seconds[1],
+                         .logs = job->logs};
+    for (const Pass *pass = job->passes; pass < job->passes + pass_count; pass++)
+        for (int i = 0; i < pass->step.report_count; i++)
+            job->logs[progress.log_count++] = pass->logs[i];
+    if (listen) listen(job->listener.context, &progress);
+}
+
+static Status run_one_execution(Job *job, const atomic_bool *interrupt) {
+    Status status = OK;
+    Pass *pass = &job->passes[job->pass];
+    double began = now();
+    bool ended;
+    if (!job->in_pass) TRY(pass_begin(pass, job->instance, job->options.seed, job->epoch));
+    job->in_pass = true;
+    TRY(pass_execute(pass, job->instance, job->options.steps_per_execution, interrupt, &ended));
+    job->seconds[job->pass] += now() - began;
+    if (ended && job->pass == 0) tell(job, job->listener.batch, 1);
+    if (pass->batch < pass->batches) return OK;
+
+    job->in_pass = false;
+    if (++job->pass < job->pass_count) return OK;
+    tell(job, job->listener.epoch, job->pass_count);
+    job->pass = 0;
+    job->seconds[0] = job->seconds[1] = 0;
+    job->epoch++;
+done:
+    return in_pass(job, pass, status);
+}
+
+Status job_advance(Job *job, const atomic_bool *interrupt, bool *finished) {
+    const DeviceOps *ops = job->stream->device->ops;
+    *finished = false;
+    Status status = ops->enter(job->stream);
+    if (status) return status;
+    if (!job->instance) TRY(start(job));
+    while (job->epoch < job->options.epochs && !atomic_load(interrupt))
+        TRY(run_one_execution(job, interrupt));
+    *finished = job->epoch == job->options.epochs;
+done:
+    ops->leave(job->stream);
+    return status;
+}
+
+/* Results */
+
+static Status read_variable(void *instance, const Variable *variable, void *values) {
+    return instance_read(instance, variable, values);
+}
+
+Status job_export(Job *job, Archive **archive) {
+    const DeviceOps *ops = job->stream->device->ops;
+    Status status = ops->enter(job->stream);
+    if (status) return status;
+    status = model_export(job->model, &job->state, read_variable, job->instance, archive);
+    ops->leave(job->stream);
+    return status;
+}
+
+Columns job_take_outputs(Job *job, Arena *arena) {
+    Pass *pass = &job->passes[0];
+    Columns outputs = {pass->outputs, pass->step.output_count};
+    arena_adopt(arena, &job->results);
+    arena_adopt(arena, &pass->arena); /* which has their names and shapes */
+    return outputs;
+}

@@ -1,0 +1,174 @@
+#include "engine/train/pass.h"
+
+#include <string.h>
+
+#include "common/checked.h"
+
+static int64_t full_batches(const Pass *pass) {
+    return pass->use == USE_PREDICT ? pass->batches : pass->data.rows / pass->data.batch_size;
+}
+
+static void variant_clear(Variant *variant, PlanCache *cache) {
+    routine_destroy(variant->routine);
+    plan_cache_release(cache, variant->plan);
+    graph_destroy(variant->graph);
+    *variant = (Variant){0};
+}
+
+static Status keep_outputs(Pass *pass, Graph *g) {
+    pass->outputs = ARENA_NEW(&pass->arena, HostTensor, pass->step.output_count);
+    if (!pass->outputs) return status_out_of_memory();
+    for (int i = 0; i < pass->step.output_count; i++) {
+        const NamedValue *output = &pass->step.outputs[i];
+        Shape shape = value_shape(output->value);
+        if (shape.rank == 0 || shape.dims[0] != pass->data.batch_size)
+            return INVALID("output \"%s\" does not have a row for each row of the input: its shape "
+                           "is %s",
+                           output->name, shape_text(shape).text);
+        shape.dims[0] = pass->data.rows;
+        pass->outputs[i] = (HostTensor){output->name, value_dtype(output->value), shape, NULL};
+        graph_output(g, output->value);
+    }
+    return OK;
+}
+
+static Status lower_variant(Pass *pass, Variant *variant, Model *model, StateTable *state,
+                            int64_t size) {
+    Status status = OK;
+    Batch batch;
+    TRY(graph_create(state, &variant->graph));
+    Graph *g = variant->graph;
+    TRY(feed_lower(&pass->data, g, size, &pass->arena, &batch));
+    TRY(step_build(model, pass->use, g, &batch, &pass->arena, &pass->step));
+    graph_set_scope(g, "");
+    if (pass->use == USE_PREDICT) TRY(keep_outputs(pass, g));
+    feed_lower_advance(g, size);
+    TRY(graph_take_status(g));
+done:
+    return status;
+}
+
+Status pass_lower(Pass *pass, Model *model, StateTable *state) {
+    Status status = OK;
+    const FeedSpec *data = &pass->data;
+    variant_clear(&pass->full, pass->cache);
+    variant_clear(&pass->last, pass->cache);
+    pass->batches = ceil_div(data->rows, data->batch_size);
+    TRY(lower_variant(pass, &pass->full, model, state, data->batch_size));
+    if (full_batches(pass) < pass->batches)
+        TRY(lower_variant(pass, &pass->last, model, state, data->rows % data->batch_size));
+    pass->work = graph_work(pass->full.graph);
+
+    TRY(allocated(pass->logs = ARENA_NEW(&pass->arena, LogEntry, pass->step.report_count)));
+    for (int i = 0; i < pass->step.report_count; i++) {
+        pass->logs[i].name =
+            arena_printf(&pass->arena, "%s%s", pass->log_prefix, pass->step.reports[i].name);
+        TRY(allocated(pass->logs[i].name));
+    }
+done:
+    return status;
+}
+
+static Status compile_variant(Variant *variant, PlanCache *cache, Stream *stream) {
+    if (!variant->graph) return OK;
+    Status status = plan_cache_acquire(cache, variant->graph, stream, &variant->plan);
+    graph_destroy(variant->graph);
+    variant->graph = NULL;
+    return status;
+}
+
+Status pass_compile(Pass *pass, PlanCache *cache, Stream *stream) {
+    pass->cache = cache;
+    Status status = compile_variant(&pass->full, cache, stream);
+    return status ? status : compile_variant(&pass->last, cache, stream);
+}
+
+int64_t pass_work_bytes(const Pass *pass) {
+    return max_i64(pass->full.plan->work_bytes, pass->last.plan ? pass->last.plan->work_bytes : 0);
+}
+
+Status pass_bind(Pass *pass, Instance *instance, Stream *stream, int64_t unrolled) {
+    Status status = OK;
+    TRY(feed_create(&pass->data, stream, &pass->feed));
+    void *const *columns = feed_columns(pass->feed);
+    unrolled = pass->use == USE_PREDICT ? 1 : min_i64(unrolled, full_batches(pass));
+    TRY(routine_create(instance, pass->full.plan, columns, unrolled, &pass->full.routine));
+    if (pass->last.plan)
+        TRY(routine_create(instance, pass->last.plan, columns, 1, &pass->last.routine));
+done:
+    return status;
+}
+
+void pass_clear(Pass *pass) {
+    variant_clear(&pass->full, pass->cache);
+    variant_clear(&pass->last, pass->cache);
+    feed_destroy(pass->feed);
+    arena_clear(&pass->arena);
+    *pass = (Pass){0};
+}
+
+Status pass_begin(Pass *pass, Instance *instance, uint64_t seed, int64_t epoch) {
+    uint32_t key = random_bits((uint32_t)epoch, random_key(seed)), order_key = random_bits(0, key);
+    const int32_t cursors[CURSOR_COUNT] = {
+        [CURSOR_FIRST_ROW] = (int32_t)pass->data.first_row,
+        [CURSOR_ROWS] = (int32_t)pass->data.rows,
+        [CURSOR_ORDER_KEY] = (int32_t)order_key,
+        [CURSOR_NOISE_KEY] = (int32_t)random_bits(1 + pass->use, key),
+    };
+    pass->batch = 0;
+    feed_begin_pass(pass->feed, order_key);
+    return instance_begin_pass(instance, cursors);
+}
+
+static Status download_outputs(Pass *pass) {
+    Status status = OK;
+    int64_t first = pass->batch * pass->data.batch_size;
+    int64_t rows = min_i64(pass->data.batch_size, pass->data.rows - first);
+    for (int i = 0; i < pass->step.output_count; i++) {
+        const HostTensor *output = &pass->outputs[i];
+        int64_t bytes = shape_elements(output->shape) / pass->data.rows * dtype_size(output->dtype);
+        TRY(routine_download(pass->full.routine, i, (char *)output->data + first * bytes,
+                             rows * bytes));
+    }
+done:
+    return status;
+}
+
+static Status read_reports(Pass *pass, Instance *instance) {
+    const char *block;
+    Status status = instance_read_reports(instance, &block);
+    if (status) return status;
+    for (const Fault *f = pass->step.faults; f < pass->step.faults + pass->step.fault_count; f++) {
+        int32_t row;
+        memcpy(&row, block + f->row->offset, sizeof row);
+        if (row != INT32_MAX) return INVALID("row %d: %s", row, f->message);
+    }
+    for (int i = 0; i < pass->step.report_count; i++) {
+        const Report *report = &pass->step.reports[i];
+        pass->logs[i].value = report->result(report, (const float *)(block + report->sums->offset));
+    }
+    return OK;
+}
+
+Status pass_execute(Pass *pass, Instance *instance, int64_t steps, const atomic_bool *interrupt,
+                    bool *ended) {
+    Status status = OK;
+    int64_t end = min_i64((pass->batch / steps + 1) * steps, pass->batches);
+    *ended = false;
+    while (pass->batch < end) {
+        bool full = pass->batch < full_batches(pass), one_by_one = pass->use == USE_PREDICT;
+        int64_t count = full && !one_by_one ? min_i64(end, full_batches(pass)) - pass->batch : 1;
+        int64_t finished;
+        TRY(feed_before_steps(pass->feed, pass->batch, &count));
+        TRY(routine_run(full ? pass->full.routine : pass->last.routine, count, interrupt,
+                        &finished));
+        TRY(feed_after_steps(pass->feed));
+        if (one_by_one && finished) TRY(download_outputs(pass));
+        pass->batch += finished;
+        if (finished < count) return OK;
+    }
+    TRY(read_reports(pass, instance));
+    *ended = true;
+done:
+    return status;
+}

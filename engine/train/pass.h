@@ -1,0 +1,54 @@
+/* A trip through a range of rows, a batch to a step: an epoch's training, its validation, an
+ * evaluation or a prediction. A job has one or two, and goes through each in these stages:
+ *
+ *     pass_lower -> pass_compile -> pass_bind -> (pass_begin -> pass_execute...)... -> pass_clear
+ *
+ * From `pass_compile` on, the caller has entered the job's stream. */
+#ifndef ENGINE_TRAIN_PASS_H
+#define ENGINE_TRAIN_PASS_H
+
+#include "engine/compile/cache.h"
+#include "engine/train/feed.h"
+#include "engine/train/instance.h"
+#include "engine/train/job.h"
+
+/* The step for one batch size. */
+typedef struct {
+    Graph *graph; /* until it is compiled */
+    const Plan *plan;
+    Routine *routine;
+} Variant;
+
+typedef struct {
+    /* Set by the job: */
+    ModelUse use;
+    FeedSpec data;
+    const char *log_prefix;
+
+    Arena arena;
+    Variant full, last; /* `last` is for a partial batch, which a prediction pads instead */
+    Step step;
+    double work;         /* of one full step; see `graph_work` */
+    HostTensor *outputs; /* a prediction's; the job gives them memory */
+    LogEntry *logs;      /* one for each of the step's reports, as of the last execution */
+    PlanCache *cache;
+    Feed *feed;
+    int64_t batches;
+    int64_t batch; /* the next to run */
+} Pass;
+
+/* May be called again, with other `data`, before `pass_bind`. */
+MUST_CHECK Status pass_lower(Pass *pass, Model *model, StateTable *state);
+MUST_CHECK Status pass_compile(Pass *pass, PlanCache *cache, Stream *stream);
+int64_t pass_work_bytes(const Pass *pass);
+MUST_CHECK Status pass_bind(Pass *pass, Instance *instance, Stream *stream, int64_t unrolled);
+void pass_clear(Pass *pass); /* accepts a zeroed one */
+
+MUST_CHECK Status pass_begin(Pass *pass, Instance *instance, uint64_t seed, int64_t epoch);
+
+/* Runs to the end of the current execution of `steps` steps, and then reads the logs. `*ended` is
+ * false if `interrupt` came first. A latched fault is an error. */
+MUST_CHECK Status pass_execute(Pass *pass, Instance *instance, int64_t steps,
+                               const atomic_bool *interrupt, bool *ended);
+
+#endif
