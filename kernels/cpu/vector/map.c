@@ -1,0 +1,50 @@
+/* OP_MAP. */
+#include <stdlib.h>
+
+#include "kernels/cpu/vector/table.h"
+#include "kernels/cpu/vector/tiles.h"
+
+static Status prepare(Stream *stream, Kernel *kernel) {
+    (void)stream;
+    Tiling *tiling = kernel->prepared = malloc(sizeof *tiling);
+    if (!tiling) return status_out_of_memory();
+    tiling_init(tiling, kernel, kernel->spec.attributes, kernel->spec.outputs[0]);
+    return OK;
+}
+
+static void store_tile(const Cursor *cursor, Lane *y, const Lane *tile) {
+    const int64_t down = cursor->tiling->rows.strides[0];
+    const int64_t across = cursor->tiling->columns.strides[0];
+    const int rows = cursor->rows, columns = cursor->columns;
+    if (across == 1) {
+        matrix_copy(y, down, (Matrix){tile, columns, 1}, rows, columns);
+    } else if (down == 1) {
+        matrix_copy(y, across, (Matrix){tile, 1, columns}, columns, rows);
+    } else {
+        for (int r = 0; r < rows; r++)
+            for (int c = 0; c < columns; c++) y[r * down + c * across] = *tile++;
+    }
+}
+
+static void map_part(const void *context, Part part) {
+    const Call *call = context;
+    const Tiling *tiling = call->kernel->prepared;
+    const Range range = part_range(part, tiling->tiles);
+    Cursor cursor;
+    cursor_start(&cursor, tiling, call->inputs, range.begin);
+    for (int64_t tile = range.begin; tile < range.end; tile++, cursor_next(&cursor)) {
+        Lane *y = (Lane *)call->outputs[0] + cursor.offsets[0];
+        Lane *offer = cursor_is_dense(&cursor, 0) ? y : NULL;
+        const Lane *result = cursor_evaluate(&cursor, offer);
+        if (result != offer) store_tile(&cursor, y, result);
+    }
+}
+
+static Status launch(Stream *stream, const Call *call) {
+    (void)stream;
+    cpu_parallel(((const Tiling *)call->kernel->prepared)->parts, map_part, call);
+    return OK;
+}
+
+const KernelImpl KERNEL(map) = {"map", .prepare = prepare, .launch = launch,
+                                .destroy = cpu_free_prepared};

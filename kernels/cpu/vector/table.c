@@ -1,0 +1,19 @@
+#include "kernels/cpu/vector/table.h"
+
+#define IN_ORDER(...) ((const KernelImpl *const[]){__VA_ARGS__, NULL})
+
+KernelTable PER_ISA(cpu_kernels) = {
+    [OP_MAP] = IN_ORDER(&KERNEL(map)),
+    [OP_REDUCE] = IN_ORDER(&KERNEL(reduce)),
+    [OP_MATMUL] = IN_ORDER(&onednn_matmul, &KERNEL(matmul)),
+    [OP_CONV] = IN_ORDER(&onednn_conv),
+    [OP_CONV_GRAD_INPUT] = IN_ORDER(&onednn_conv_grad_input),
+    [OP_CONV_GRAD_FILTER] = IN_ORDER(&onednn_conv_grad_filter),
+    [OP_POOL] = IN_ORDER(&KERNEL(pool)),
+    [OP_POOL_GRAD] = IN_ORDER(&KERNEL(pool_grad)),
+    [OP_BATCH_NORM] = IN_ORDER(&KERNEL(batch_norm)),
+    [OP_BATCH_NORM_GRAD] = IN_ORDER(&KERNEL(batch_norm_grad)),
+    [OP_SOFTMAX] = IN_ORDER(&KERNEL(softmax)),
+    [OP_GATHER] = IN_ORDER(&KERNEL(gather)),
+    [OP_UPDATE] = IN_ORDER(&KERNEL(update)),
+};

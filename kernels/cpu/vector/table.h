@@ -1,0 +1,13 @@
+/* The kernels of this folder. */
+#ifndef KERNELS_CPU_VECTOR_TABLE_H
+#define KERNELS_CPU_VECTOR_TABLE_H
+
+#include "kernels/cpu/vector/vector.h"
+
+#define KERNEL(name) PER_ISA(cpu_##name)
+
+extern const KernelImpl KERNEL(map), KERNEL(reduce), KERNEL(matmul), KERNEL(pool),
+    KERNEL(pool_grad), KERNEL(batch_norm), KERNEL(batch_norm_grad), KERNEL(softmax), KERNEL(gather),
+    KERNEL(update);
+
+#endif

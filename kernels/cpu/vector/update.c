@@ -1,0 +1,62 @@
+/* OP_UPDATE. Every thread takes a share of every variable. */
+#include "kernels/cpu/vector/table.h"
+
+enum { SHARE_UNIT = 256 }; /* weights; keeps threads off each other's cache lines */
+
+/* `state` is the weights and then the slots. */
+typedef void Rule(UpdateStep step, const float *gradient, void *const *state, Range range);
+
+#define X(name, slot_count, function)                                                              \
+    INLINE void weight_##name(const UpdateStep *step, float gradient, float *weights,              \
+                              float *first, float *second, float *third, int64_t i) {              \
+        UpdateCell cell = {weights[i], {0}};                                                       \
+        if ((slot_count) > 0) cell.slots[0] = first[i];                                            \
+        if ((slot_count) > 1) cell.slots[1] = second[i];                                           \
+        if ((slot_count) > 2) cell.slots[2] = third[i];                                            \
+        const float decayed = update_decay(step, cell.weight);                                     \
+        cell.weight = step->with.weight_decay != 0 ? decayed : cell.weight;                        \
+        cell = function(step, cell, gradient);                                                     \
+        weights[i] = cell.weight;                                                                  \
+        if ((slot_count) > 0) first[i] = cell.slots[0];                                            \
+        if ((slot_count) > 1) second[i] = cell.slots[1];                                           \
+        if ((slot_count) > 2) third[i] = cell.slots[2];                                            \
+    }                                                                                              \
+    static void rule_##name(UpdateStep step, const float *gradient, void *const *state,            \
+                            Range range) {                                                         \
+        float *arrays[1 + MAX_SLOTS] = {0};                                                        \
+        for (int k = 0; k <= (slot_count); k++) arrays[k] = state[k];                              \
+        _Pragma("omp simd") for (int64_t i = range.begin; i < range.end; i++)                      \
+            weight_##name(&step, gradient[i], arrays[0], arrays[1], arrays[2], arrays[3], i);      \
+    }
+UPDATE_RULES(X)
+#undef X
+
+#define X(name, slot_count, function) [UPDATE_##name] = rule_##name,
+static Rule *const rules[] = {UPDATE_RULES(X)};
+#undef X
+
+static void update_part(const void *context, Part part) {
+    const Call *call = context;
+    const OpSpec *spec = &call->kernel->spec;
+    const UpdateAttributes *with = spec->attributes;
+    const UpdateStep step =
+        update_begin(*with, *(const float *)call->inputs[0], *(const int32_t *)call->inputs[1]);
+    void *const *state = call->outputs;
+    for (int i = 2; i < spec->input_count; i++, state += 1 + update_slot_count(with->rule)) {
+        const int64_t count = shape_elements(spec->inputs[i].shape);
+        const Range units = part_range(part, ceil_div(count, SHARE_UNIT));
+        const Range range = {units.begin * SHARE_UNIT, min_i64(units.end * SHARE_UNIT, count)};
+        rules[with->rule](step, call->inputs[i], state, range);
+    }
+}
+
+static Status launch(Stream *stream, const Call *call) {
+    (void)stream;
+    const OpSpec *spec = &call->kernel->spec;
+    int64_t weights = 0;
+    for (int i = 2; i < spec->input_count; i++) weights += shape_elements(spec->inputs[i].shape);
+    cpu_parallel(cpu_parts(call->kernel, 2 * weights), update_part, call);
+    return OK;
+}
+
+const KernelImpl KERNEL(update) = {"update", .launch = launch};
