@@ -1,0 +1,85 @@
+/* Runs every case on the CPU against the reference. The argument names an instruction set. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include <cmocka.h>
+
+#include "kernels/check/check.h"
+#include "kernels/cpu/cpu.h"
+#include "tests/reference/reference.h"
+
+enum { SKIPPED = 77 };
+
+static Status check_case(Stream *stream, const CheckCase *c) {
+    Status status = OK;
+    Arena arena = {0};
+    CheckData wanted, first, second;
+    const OpSpec spec = check_spec(c);
+    TRY(check_data(&arena, c, &wanted));
+    TRY(check_data(&arena, c, &first));
+    TRY(check_data(&arena, c, &second));
+    reference_run(&spec, wanted.inputs, wanted.outputs);
+    TRY(check_run(stream, c, &first, NULL));
+    TRY(check_compare(c, &first, &wanted, 1));
+    TRY(check_run(stream, c, &second, NULL));
+    TRY(status_context(check_compare(c, &second, &first, 0), "on a second run"));
+done:
+    arena_clear(&arena);
+    return status;
+}
+
+static void check_all(Device *device, int threads) {
+    Arena arena = {0};
+    CheckCase *cases = NULL;
+    Stream *stream = NULL;
+    int count = 0, failures = 0;
+    bool seen[OP_KIND_COUNT] = {0};
+    assert_null(check_cases(&arena, &cases, &count));
+    assert_null(device->ops->stream_create(device, threads, &stream));
+    assert_null(device->ops->enter(stream));
+    for (int i = 0; i < count; i++) {
+        Status status = check_case(stream, &cases[i]);
+        if (status) print_error("case %d: %s\n", i, status_message(status));
+        failures += status != OK;
+        status_free(status);
+        seen[cases[i].kind] = true;
+    }
+    device->ops->leave(stream);
+    device->ops->stream_destroy(stream);
+    arena_clear(&arena);
+    assert_int_equal(failures, 0);
+    for (int kind = 0; kind < OP_KIND_COUNT; kind++) assert_true(seen[kind]);
+}
+
+static void one_thread(void **device) {
+    check_all(*device, 1);
+}
+
+static void two_threads(void **device) {
+    check_all(*device, 2);
+}
+
+/* Shares are uneven, and some are empty. */
+static void five_threads(void **device) {
+    check_all(*device, 5);
+}
+
+int main(int argc, char **argv) {
+    Device *device = NULL;
+    Status status = cpu_device_create(argc > 1 ? argv[1] : NULL, &device);
+    if (status) {
+        const bool absent = status_code(status) == STATUS_FAILED_PRECONDITION;
+        puts(status_message(status));
+        status_free(status);
+        return absent ? SKIPPED : 1;
+    }
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(one_thread, device),
+        cmocka_unit_test_prestate(two_threads, device),
+        cmocka_unit_test_prestate(five_threads, device),
+    };
+    const int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    device_destroy(device);
+    return failures;
+}
