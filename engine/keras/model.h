@@ -23,6 +23,12 @@ typedef struct {
     const char *layer, *field, *message; /* the first two may be "" */
 } Problem;
 
+/* Bad data, which a step notes without stopping. */
+typedef struct {
+    const char *message; /* follows "row 7: " */
+    const Variable *row; /* an I32 scalar with ROLE_REPORT: the lowest bad row, or INT32_MAX */
+} Fault;
+
 /* A model's input or output. */
 typedef struct {
     const char *name;

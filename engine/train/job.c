@@ -264,6 +264,8 @@ static Status start(Job *job) {
                "running on %s with threads=%" PRId64 ", steps_per_execution=%" PRId64
                ", unrolled_steps_per_execution=%" PRId64 ", seed=%" PRIu64,
                device->name, o->threads, o->steps_per_execution, job->unrolled, o->seed);
+    for (int i = 0; i < job->passes[0].step.note_count; i++)
+        log_printf(&job->listener.logger, LOG_INFO, "%s", job->passes[0].step.notes[i]);
 
     TRY(instance_create(job->stream, &job->state, work_bytes(job), &job->instance));
     TRY(load_state(job));

@@ -20,21 +20,17 @@ typedef struct {
 typedef struct Report {
     const char *name;
     const Variable *sums; /* F32, with ROLE_REPORT */
+    /* `sums` points into a copy of the whole block of reports, since means share a count. */
     double (*result)(const struct Report *report, const float *sums);
     const void *attributes; /* for `result` */
 } Report;
-
-/* Bad data, which a step notes without stopping. */
-typedef struct {
-    const char *message; /* follows "row 7: " */
-    const Variable *row; /* an I32 scalar with ROLE_REPORT: the lowest bad row, or INT32_MAX */
-} Fault;
 
 typedef struct {
     Report *reports; /* in the order of Keras's logs */
     Fault *faults;
     NamedValue *outputs; /* USE_PREDICT's; they last as long as the graph */
-    int report_count, fault_count, output_count;
+    const char **notes;  /* for the job's log */
+    int report_count, fault_count, output_count, note_count;
 } Step;
 
 /* Matches the batch to the model's inputs and outputs, and adds the step to the graph. It fails

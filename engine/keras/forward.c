@@ -1,0 +1,250 @@
+#include "engine/keras/forward.h"
+
+#include <string.h>
+
+typedef struct {
+    Tensor *items;
+    int count;
+} Tensors;
+
+#define NEW(lowering, Type, count)                                                                 \
+    ((Type *)problems_need((lowering)->problems, ARENA_NEW((lowering)->arena, Type, count)))
+
+Lowering lowering_begin(Model *model, Graph *g, Problems *problems) {
+    const Problems *own = &model->problems;
+    for (int i = 0; i < own->count; i++)
+        problems_add(problems, own->list[i].layer, own->list[i].field, "%s", own->list[i].message);
+    problems->total += own->total - own->count;
+    problems->too_large = own->too_large;
+    Lowering lowering = {.g = g,
+                         .arena = problems->arena,
+                         .problems = problems,
+                         .file = model->file,
+                         .weight_limit = model->limits.weight_bytes};
+    lowering.layers = NEW(&lowering, LayerState, model->layer_numbers);
+    return lowering;
+}
+
+static const char *name_list(Arena *arena, const char *list, int place, const char *name) {
+    enum { SHOWN = 6 };
+    if (place > SHOWN || !list) return list;
+    if (place == SHOWN) return arena_printf(arena, "%s, ...", list);
+    return arena_printf(arena, *name ? "%s%s\"%s\"" : "%s%sunnamed%s", list, place ? ", " : "",
+                        name);
+}
+
+bool ports_match(Problems *problems, const char *layer, const char *what, Ports ports,
+                 const char *const *names, int name_count, int *columns) {
+    json_t *places = json_object();
+    for (int i = 0; i < name_count; i++)
+        if (*names[i] && json_object_set_new_nocheck(places, names[i], json_integer(i)) != 0)
+            problems_need(problems, NULL);
+    bool by_name = true, by_position = name_count == ports.count;
+    for (int i = 0; i < ports.count; i++) {
+        const json_t *place = json_object_get(places, ports.ports[i].name);
+        columns[i] = place ? (int)json_integer_value(place) : i;
+        by_name = by_name && place;
+        by_position = by_position && columns[i] == i;
+    }
+    json_decref(places);
+    if (by_name || by_position) return true;
+
+    const char *wanted = "", *given = "";
+    for (int i = 0; i < ports.count; i++)
+        wanted = name_list(problems->arena, wanted, i, ports.ports[i].name);
+    for (int i = 0; i < name_count; i++) given = name_list(problems->arena, given, i, names[i]);
+    if (problems_need(problems, (void *)wanted) && problems_need(problems, (void *)given))
+        problems_add(problems, layer, "", "the model's %s are (%s), but it was given (%s)", what,
+                     wanted, given);
+    return false;
+}
+
+/* Like Keras, adds or drops a last axis of size 1, and casts. */
+static Tensor suit_port(Lowering *lowering, const char *layer, const Port *port, Tensor x) {
+    if (!x.value || port->shape.rank == 0) return (Tensor){0};
+    const Shape given = value_shape(x.value), wanted = port->shape;
+    Shape shape = given;
+    if (shape.rank == wanted.rank + 1 && shape.dims[wanted.rank] == 1)
+        shape.dims[--shape.rank] = 0;
+    else if (shape.rank == wanted.rank - 1 && wanted.dims[shape.rank] == 1)
+        shape.dims[shape.rank++] = 1;
+    bool suits = shape.rank == wanted.rank;
+    for (int i = 0; i < shape.rank; i++)
+        suits = suits && (wanted.dims[i] < 0 || wanted.dims[i] == shape.dims[i]);
+    if (!suits) {
+        problems_add(lowering->problems, layer, "", "input \"%s\" takes shape %s, but was given %s",
+                     port->name, shape_text(wanted).text, batch_text(given).text);
+        return (Tensor){0};
+    }
+    if (shape.rank != given.rank)
+        x = (Tensor){.value = graph_reshape(lowering->g, x.value, shape), .mask = x.mask};
+    if (value_dtype(x.value) != port->dtype)
+        x = (Tensor){.value = graph_cast(lowering->g, x.value, port->dtype), .mask = x.mask};
+    return x;
+}
+
+static Tensor fetch(Lowering *lowering, const Network *network, const Tensors *results,
+                    Source *source) {
+    if (!source->node) return (Tensor){0};
+    const Tensors *from = &results[source->node->number];
+    const char *name = source->node->member->layer->name;
+    if (!from->count || !from->items->value) return (Tensor){0};
+    if (source->output < 0 || source->output >= from->count) {
+        problems_add(lowering->problems, name, "", "has no output number %lld",
+                     (long long)source->output);
+        return (Tensor){0};
+    }
+    if (network->sequential && from->count > 1) {
+        problems_add(lowering->problems, name, "", "several outputs need a Functional model");
+        return (Tensor){0};
+    }
+    const Tensor x = from->items[source->output];
+    if (source->untyped) {
+        Config c = config_open(lowering->problems, name, source->untyped);
+        Shape shape = value_shape(x.value);
+        if (shape.rank > 0) shape.dims[0] = -1;
+        config_set(&c, "shape", shape_to_json(shape));
+        config_set(&c, "dtype", json_string(dtype_name(value_dtype(x.value))));
+        source->untyped = NULL;
+    }
+    return x;
+}
+
+static Tensor *run_network(Model *model, Lowering *lowering, const Layer *owner,
+                           const Tensor *inputs, bool training);
+
+static Tensors call_network(Model *model, Call *c, const Node *node) {
+    const Layer *layer = node->member->layer;
+    const Network *network = layer->network;
+    const char **names = NEW(c->lowering, const char *, c->input_count);
+    int *columns = NEW(c->lowering, int, network->input_count);
+    Tensor *inputs = NEW(c->lowering, Tensor, network->input_count);
+    if (!names || !columns || !inputs) return (Tensors){0};
+    for (int i = 0; i < c->input_count; i++)
+        names[i] = node->sources[c->inputs - c->tensors + i].key;
+    if (ports_match(c->lowering->problems, layer->name, "inputs",
+                    (Ports){network->input_ports, network->input_count}, names, c->input_count,
+                    columns))
+        for (int i = 0; i < network->input_count; i++) inputs[i] = c->inputs[columns[i]];
+    Tensor *outputs = run_network(model, c->lowering, layer, inputs, c->training);
+    return (Tensors){outputs, outputs ? network->output_count : 0};
+}
+
+static Tensors call_layer(Call *c, const Layer *layer) {
+    Config config = config_open(c->lowering->problems, layer->name, layer->config);
+    c->config = &config;
+    c->path = layer->path;
+    c->trainable = layer->trainable;
+    graph_set_scope(c->g, layer->name);
+    layer_lower(c, layer->layer_class);
+    c->config = NULL;
+    return (Tensors){c->outputs, c->output_count};
+}
+
+/* Keras up to 3.15 writes a layer's default `training` into its call and then overrides it, so only
+ * a nested model's `false`, which no default gives, is somebody's wish. */
+static bool is_training(const Model *model, Call *c, const Layer *layer, bool training) {
+    const json_t *given = layer_argument(c, -1, "training").json;
+    if (!json_is_boolean(given)) return training;
+    if (model->obeys_training) return json_is_true(given);
+    if (!layer->network || json_is_true(given)) return training;
+    if (training && !c->state->called)
+        lowering_note(c->lowering,
+                      "\"%s\" is called with training=False and runs in inference mode, although "
+                      "Keras 3.15 would ignore that",
+                      layer->name);
+    return false;
+}
+
+static Tensors run_node(Model *model, Lowering *lowering, const Node *node, Tensor *tensors,
+                        bool training) {
+    const Layer *layer = node->member->layer;
+    Call c = {.g = lowering->g,
+              .lowering = lowering,
+              .state = &lowering->layers[layer->number],
+              .tensors = tensors,
+              .arguments = node->arguments,
+              .argument_count = node->argument_count,
+              .arguments_taken = NEW(lowering, bool, node->argument_count)};
+    if (c.state->failed || !c.arguments_taken || !(layer->network || layer->layer_class))
+        return (Tensors){0};
+    const int64_t before = lowering->problems->total;
+    for (int i = 0; i < node->source_count; i++) c.blind = c.blind || !tensors[i].value;
+    c.blind = c.blind || node->source_count == 0;
+
+    const Given first = layer_argument(&c, 0, "inputs"), masks = layer_argument(&c, -1, "mask");
+    c.inputs = first.tensors;
+    c.input_count = first.count;
+    /* A list with gaps is Keras's record of the masks that the inputs carry anyway. */
+    for (int i = 0; masks.count == first.count && i < first.count; i++)
+        tensors[first.tensors - tensors + i].mask = masks.tensors[i].value;
+    c.training = is_training(model, &c, layer, training);
+
+    Tensors outputs = layer->network ? call_network(model, &c, node) : call_layer(&c, layer);
+    for (int i = 0; i < c.argument_count; i++)
+        if (!c.arguments_taken[i] && !json_is_null(c.arguments[i].json))
+            problems_add(lowering->problems, layer->name, c.arguments[i].name ?: "args",
+                         "this argument of the call is unknown or not supported");
+    c.state->called = true;
+    c.state->failed = lowering->problems->total > before;
+    return c.state->failed ? (Tensors){0} : outputs;
+}
+
+/* Recursion is as deep as models are nested, which has a limit. */
+static Tensor *run_network(Model *model, Lowering *lowering, const Layer *owner,
+                           const Tensor *inputs, bool training) {
+    const Network *n = owner->network;
+    Tensors *results = NEW(lowering, Tensors, n->node_numbers);
+    Tensor *suited = NEW(lowering, Tensor, n->input_count);
+    Tensor *outputs = NEW(lowering, Tensor, n->output_count);
+    if (!results || !suited || !outputs) return NULL;
+    const char *name = owner == model->root ? "" : owner->name;
+    for (int i = 0; i < n->input_count; i++) {
+        if (!n->inputs[i].node) continue;
+        suited[i] =
+            n->open_input ? inputs[i] : suit_port(lowering, name, &n->input_ports[i], inputs[i]);
+        results[n->inputs[i].node->number] = (Tensors){&suited[i], 1};
+    }
+    for (int i = 0; i < n->node_count; i++) {
+        const Node *node = n->nodes[i];
+        if (node->member->layer->is_input) continue;
+        Tensor *tensors = NEW(lowering, Tensor, node->source_count);
+        if (!tensors) return NULL;
+        for (int k = 0; k < node->source_count; k++)
+            tensors[k] = fetch(lowering, n, results, &node->sources[k]);
+        results[node->number] = run_node(model, lowering, node, tensors, training);
+    }
+    for (int i = 0; i < n->output_count; i++)
+        outputs[i] = fetch(lowering, n, results, &n->outputs[i]);
+    return outputs;
+}
+
+static void check_surplus(const Model *model, Lowering *lowering) {
+    json_t *known = json_object();
+    for (int i = 0; i < model->layer_numbers; i++)
+        for (int k = 0; k < lowering->layers[i].weight_count; k++)
+            if (json_object_set_new(known, lowering->layers[i].weights[k].variable->name,
+                                    json_true()))
+                problems_need(lowering->problems, NULL);
+    for (int i = 0; i < model->file->weight_count; i++) {
+        const char *name = model->file->weights[i].name;
+        if (weight_is_of_layers(name) && !json_object_get(known, name))
+            problems_add(lowering->problems, "", "", "the file's weight %s belongs to no layer",
+                         name);
+    }
+    json_decref(known);
+}
+
+Tensor *model_forward(Model *model, Lowering *lowering, const Tensor *inputs, bool training) {
+    const Network *network = model->root->network;
+    Tensor *outputs = run_network(model, lowering, model->root, inputs, training);
+    bool complete = outputs && !lowering->problems->total;
+    for (int i = 0; complete && i < network->output_count; i++) complete = outputs[i].value;
+    if (complete && model->file) check_surplus(model, lowering);
+    if (complete && network->open_input && model->open_input_shape.rank == 0) {
+        model->open_input_shape = value_shape(inputs->value);
+        model->open_input_shape.dims[0] = -1;
+    }
+    graph_set_scope(lowering->g, "");
+    return outputs;
+}

@@ -1,0 +1,268 @@
+#include "engine/keras/model.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/keras/network.h"
+
+/* What a model that names no version is taken for, and written as. */
+#define KERAS_VERSION "3.15.1"
+
+static bool starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+bool weight_is_of_layers(const char *path) {
+    /* A nested model that was once compiled keeps its own optimizer, which no longer counts. */
+    return (starts_with(path, "layers/") || starts_with(path, "vars/")) &&
+           !strstr(path, "/optimizer/");
+}
+
+static Status read_option(const char *what, const char *text, json_t **json) {
+    json_error_t error = {.text = "it is not UTF-8"};
+    const char first = text[strspn(text, " \t\r\n")];
+    const bool is_json = first == '{' || first == '[' || first == '"';
+    *json = is_json ? json_loads(text, JSON_DECODE_ANY, &error) : json_string(text);
+    return *json ? OK : INVALID("the %s is not valid JSON: %s", what, error.text);
+}
+
+static Status replace(json_t *compile, const char *field, json_t *value) {
+    return json_object_set_new(compile, field, value) == 0 ? OK : status_out_of_memory();
+}
+
+static Status replace_metrics(json_t *compile, const CompileOptions *options) {
+    Status status = OK;
+    json_t *list = json_array(), *item = NULL;
+    for (int i = 0; i < options->metric_count; i++) {
+        TRY(read_option("metric", options->metrics[i], &item));
+        if (json_array_append_new(list, item) != 0) TRY(status_out_of_memory());
+    }
+    const bool by_output =
+        options->metric_count == 1 && json_is_object(item) && !json_has_class(item, NULL);
+    TRY(replace(compile, "metrics", json_incref(by_output ? item : list)));
+done:
+    json_decref(list);
+    return status;
+}
+
+static Status read_compile(Model *model, const CompileOptions *options) {
+    Status status = OK;
+    json_t *compile = json_object_get(model->json, "compile_config"), *value;
+    if (compile && !json_is_null(compile) && !json_is_object(compile))
+        problems_add(&model->problems, "", "compile_config", "must be an object");
+    if (!json_is_object(compile))
+        TRY(replace(model->json, "compile_config", compile = json_object()));
+    if (options && options->optimizer && *options->optimizer) {
+        TRY(read_option("optimizer", options->optimizer, &value));
+        TRY(replace(compile, "optimizer", value));
+        model->optimizer_variables = 0;
+    }
+    if (options && options->loss && *options->loss) {
+        TRY(read_option("loss", options->loss, &value));
+        TRY(replace(compile, "loss", value));
+    }
+    if (options && options->metric_count > 0) TRY(replace_metrics(compile, options));
+    model->compile = json_object_size(compile) ? compile : NULL;
+done:
+    return status;
+}
+
+static Status read_version(Model *model, const char *version) {
+    if (!version) version = json_string_value(json_object_get(model->json, "keras_version"));
+    if (!version) version = KERAS_VERSION;
+    char *rest;
+    const long major = strtol(version, &rest, 10);
+    const long minor = *rest == '.' ? strtol(rest + 1, NULL, 10) : 0;
+    model->obeys_training = major > 3 || (major == 3 && minor > 15);
+    model->keras_version = arena_printf(&model->arena, "%s", major >= 3 ? version : KERAS_VERSION);
+    return allocated(model->keras_version);
+}
+
+Status model_create(Archive *archive, const CompileOptions *compile, const ModelLimits *limits,
+                    Model **model) {
+    Status status = OK;
+    Model *m = calloc(1, sizeof *m);
+    TRY(allocated(m));
+    m->limits = *limits;
+    m->problems.arena = &m->arena;
+
+    json_error_t error;
+    m->json = json_loads(archive->config, 0, &error);
+    if (!m->json)
+        TRY(INVALID("the model is not valid JSON: %s, at line %d, column %d", error.text,
+                    error.line, error.column));
+    if (!json_has_class(m->json, NULL) || !json_is_object(json_object_get(m->json, "config")))
+        TRY(INVALID("the JSON is not a Keras model: it needs a class_name and a config"));
+    TRY(read_version(m, archive->keras_version));
+
+    int layer_weights = 0;
+    for (int i = 0; i < archive->weight_count; i++) {
+        layer_weights += weight_is_of_layers(archive->weights[i].name);
+        m->optimizer_variables += starts_with(archive->weights[i].name, "optimizer/vars/");
+    }
+    TRY(read_compile(m, compile));
+    network_read_model(m);
+    if (m->problems.exhausted) TRY(status_out_of_memory());
+
+    /* Keras saves a Sequential that has met no data yet, and so has no weights. */
+    const Network *network = m->root ? m->root->network : NULL;
+    const bool unbuilt = network && network->open_input && !layer_weights;
+    if (archive->has_weights && !unbuilt) {
+        m->file = archive;
+        archive = NULL;
+    } else {
+        m->optimizer_variables = 0;
+    }
+    *model = m;
+    m = NULL;
+done:
+    archive_destroy(archive);
+    model_destroy(m);
+    return status;
+}
+
+void model_destroy(Model *model) {
+    if (!model) return;
+    archive_destroy(model->file);
+    json_decref(model->json);
+    arena_clear(&model->arena);
+    free(model);
+}
+
+const char *model_name(const Model *model) {
+    return model->root ? model->root->name : "";
+}
+
+bool model_is_compiled(const Model *model) {
+    return model->compile != NULL;
+}
+
+int64_t model_steps_per_execution(const Model *model) {
+    json_int_t steps = json_integer_value(json_object_get(model->compile, "steps_per_execution"));
+    return steps > 1 ? steps : 0;
+}
+
+Ports model_inputs(const Model *model) {
+    const Network *network = model->root ? model->root->network : NULL;
+    if (!network || network->open_input) return (Ports){0};
+    return (Ports){network->input_ports, network->input_count};
+}
+
+static double half_value(uint16_t bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const double size = exponent == 31  ? (fraction ? NAN : INFINITY)
+                        : exponent == 0 ? ldexp(fraction, -24)
+                                        : ldexp(fraction + 1024, exponent - 25);
+    return bits >> 15 ? -size : size;
+}
+
+static double element(const HostTensor *tensor, int64_t i) {
+    const void *data = tensor->data;
+    switch (tensor->dtype) {
+    case DTYPE_F32: return ((const float *)data)[i];
+    case DTYPE_F64: return ((const double *)data)[i];
+    case DTYPE_F16: return half_value(((const uint16_t *)data)[i]);
+    case DTYPE_I8: return ((const int8_t *)data)[i];
+    case DTYPE_I16: return ((const int16_t *)data)[i];
+    case DTYPE_I32: return ((const int32_t *)data)[i];
+    case DTYPE_I64: return (double)((const int64_t *)data)[i];
+    case DTYPE_U16: return ((const uint16_t *)data)[i];
+    case DTYPE_U32: return ((const uint32_t *)data)[i];
+    case DTYPE_U64: return (double)((const uint64_t *)data)[i];
+    default: return ((const uint8_t *)data)[i];
+    }
+}
+
+Status model_load_variable(const Model *model, const Variable *variable, uint64_t seed,
+                           void *values) {
+    if (model->weights_dropped)
+        return status_new(STATUS_INTERNAL, "%s is wanted after the weights were dropped",
+                          variable->name);
+    const bool stored = variable->role == ROLE_WEIGHT ||
+                        (variable->role == ROLE_OPTIMIZER && model->optimizer_variables > 0);
+    const HostTensor *tensor =
+        stored && model->file ? archive_find(model->file, variable->name) : NULL;
+    if (!tensor) return variable_fill(variable, seed, values);
+    if (!shape_equal(tensor->shape, variable->shape))
+        return INVALID("the file's %s has shape %s, not %s", variable->name,
+                       shape_text(tensor->shape).text, shape_text(variable->shape).text);
+    if (tensor->dtype == variable->dtype) {
+        memcpy(values, tensor->data, (size_t)variable_bytes(variable));
+        return OK;
+    }
+    for (int64_t i = 0, count = shape_elements(variable->shape); i < count; i++) {
+        const double value = element(tensor, i);
+        if (variable->dtype == DTYPE_F32)
+            ((float *)values)[i] = (float)value;
+        else
+            ((int32_t *)values)[i] = (int32_t)fmax(INT32_MIN, fmin(INT32_MAX, value));
+    }
+    return OK;
+}
+
+void model_drop_weights(Model *model) {
+    model->weights_dropped = model->weights_dropped || model->file;
+    archive_destroy(model->file);
+    model->file = NULL;
+}
+
+/* The model's JSON is complete by now, but for an input that only the data could tell. */
+static Status export_config(const Model *model, Archive *archive) {
+    Status status = OK;
+    char *text = NULL;
+    json_t *json = json_deep_copy(model->json);
+    TRY(allocated(json));
+    if (model->open_input_shape.rank > 0) {
+        json_t *layers = json_object_get(json_object_get(json, "config"), "layers");
+        json_t *input = shorthand_input_layer(layers, shape_to_json(model->open_input_shape));
+        if (json_array_insert_new(layers, 0, input) != 0) TRY(status_out_of_memory());
+    }
+    TRY(allocated(text = json_dumps(json, 0)));
+    TRY(allocated(archive->config = arena_copy(&archive->arena, text, strlen(text) + 1)));
+done:
+    free(text);
+    json_decref(json);
+    return status;
+}
+
+static Status export_groups(const Model *model, Archive *archive) {
+    Status status = OK;
+    TRY(allocated(archive->groups =
+                      ARENA_NEW(&archive->arena, const char *, model->layer_count + 1)));
+    archive->groups[archive->group_count++] = "vars";
+    for (int i = 0; i < model->layer_count; i++) {
+        const char *group = arena_printf(&archive->arena, "%s/vars", model->layers[i]->path);
+        TRY(allocated(archive->groups[archive->group_count++] = group));
+    }
+done:
+    return status;
+}
+
+Status model_export(const Model *model, const StateTable *state, VariableReader *read,
+                    void *context, Archive **archive) {
+    Status status = OK;
+    Archive *a = calloc(1, sizeof *a);
+    TRY(allocated(a));
+    a->has_weights = true;
+    TRY(allocated(a->keras_version = arena_printf(&a->arena, "%s", model->keras_version)));
+    TRY(export_config(model, a));
+    TRY(export_groups(model, a));
+    TRY(allocated(a->weights = ARENA_NEW(&a->arena, HostTensor, state->count)));
+    for (int i = 0; i < state->count; i++) {
+        const Variable *variable = state->variables[i];
+        if (variable->role != ROLE_WEIGHT && variable->role != ROLE_OPTIMIZER) continue;
+        HostTensor *weight = &a->weights[a->weight_count++];
+        *weight = (HostTensor){arena_printf(&a->arena, "%s", variable->name), variable->dtype,
+                               variable->shape,
+                               arena_alloc(&a->arena, 1, (size_t)variable_bytes(variable))};
+        TRY(allocated(weight->name));
+        TRY(allocated(weight->data));
+        TRY(read(context, variable, weight->data));
+    }
+    *archive = a;
+    a = NULL;
+done:
+    archive_destroy(a);
+    return status;
+}

@@ -1,0 +1,104 @@
+/* How a model's layers connect. Private to the code that reads, lowers and writes a Model.
+ *
+ * A Network is a Sequential or Functional model, and a Node is one call of a Layer within it. All
+ * of it lives in the Model's arena, and points into the Model's JSON. */
+#ifndef ENGINE_KERAS_NETWORK_H
+#define ENGINE_KERAS_NETWORK_H
+
+#include "engine/layers/layer.h"
+
+typedef struct Network Network;
+typedef struct Node Node;
+
+typedef struct {
+    const char *name, *class_name;
+    json_t *config;
+    /* An InputLayer, a nested model, a supported layer, or else one that has a problem. */
+    bool is_input;
+    Port port;
+    Network *network;
+    const LayerClass *layer_class;
+
+    bool is_operation; /* a keras.ops node, which has no place in the weights file */
+    bool trainable;
+    int number;       /* among all of the model's layers */
+    const char *path; /* "layers/dense_1" */
+} Layer;
+
+/* A Layer as one Network lists it. A shared layer may be in several. */
+typedef struct {
+    Layer *layer;
+    json_t *entry;
+    Node *nodes;
+    int node_count;
+    int depth, discovery; /* what Keras orders layers by; `discovery` is 0 until it is reached */
+} Member;
+
+/* An output of a call. `node` is NULL where the config names none. */
+typedef struct {
+    Node *node;
+    int64_t output;
+    const char *key; /* where it stands in a dict, or "" */
+    json_t *untyped; /* the config of a tensor given by name, which lowering completes */
+} Source;
+
+struct Node {
+    Member *member;
+    int number;
+    Source *sources; /* in the order of the arguments that hold them */
+    Argument *arguments;
+    int source_count, argument_count;
+    /* For putting nodes in order: */
+    enum { NODE_NEW, NODE_OPEN, NODE_DONE } state;
+    int next_source, depth, discovery;
+};
+
+struct Network {
+    bool sequential;
+    Member **members; /* in the order of Keras's `model.layers` */
+    Node **nodes;     /* in the order in which they run */
+    int member_count, node_count, node_numbers;
+    Source *inputs, *outputs;
+    Port *input_ports, *output_ports; /* an output's has only its name */
+    int input_count, output_count;
+    bool open_input; /* a Sequential with no Input: its one input is whatever comes */
+    int64_t calls;   /* of layers in one run, through nested models */
+    int nesting;
+};
+
+struct Model {
+    Arena arena;
+    ModelLimits limits;
+    json_t *json;
+    json_t *compile; /* NULL if it is not compiled */
+    Problems problems;
+    Layer *root;
+    Layer **layers; /* those with a path, in the order of Keras's `model.weights` */
+    int layer_count, layer_numbers;
+    const char *keras_version;
+    bool obeys_training; /* whether a layer's call decides its own `training` */
+    Archive *file;       /* NULL without weights, and once they are dropped */
+    bool weights_dropped;
+    int optimizer_variables; /* how many of the file's are to be used */
+    Shape open_input_shape;  /* as the first data had it */
+};
+
+/* Whether a path in a weights file is the model's own, and not its optimizer's or a metric's. */
+bool weight_is_of_layers(const char *path);
+
+/* Reads `model->json` into `root` and `layers`. */
+void network_read_model(Model *model);
+
+/* Sorts a Functional's members and nodes as Keras does, and reports cycles and loose ends. */
+void network_order(Network *network, Problems *problems);
+
+/* Short forms, rewritten in place as Keras would have them. */
+
+/* Gives every entry a name, and a Sequential model the InputLayer that its first layer implies. */
+void shorthand_expand_layers(Config *config, json_t *layers, bool sequential);
+void shorthand_expand_calls(Config *entry);
+/* A new InputLayer entry, or NULL. Takes `batch_shape` over. */
+json_t *shorthand_input_layer(const json_t *layers, json_t *batch_shape);
+json_t *shape_to_json(Shape shape);
+
+#endif

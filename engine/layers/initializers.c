@@ -1,0 +1,105 @@
+/* Keras's initializers, as the Fill of a variable. */
+#include "engine/layers/layer.h"
+
+enum { FAN_IN, FAN_OUT, FAN_AVERAGE };
+enum { TRUNCATED, UNTRUNCATED, UNIFORM };
+
+typedef struct Initializer {
+    const char *names;
+    Fill (*read)(const struct Initializer *self, Config *c, Shape shape);
+    double scale;
+    int mode, distribution;
+} Initializer;
+
+static Fill seeded(Config *c, FillKind kind, double a, double b) {
+    const int64_t seed = config_int(c, "seed", -1, 0, INT64_MAX);
+    return (Fill){kind, a, b, seed >= 0, seed >= 0 ? (uint64_t)seed : 0};
+}
+
+static Fill fixed(const Initializer *self, Config *c, Shape shape) {
+    (void)c, (void)shape;
+    return (Fill){.kind = FILL_CONSTANT, .a = self->scale};
+}
+
+static Fill constant(const Initializer *self, Config *c, Shape shape) {
+    (void)self, (void)shape;
+    return (Fill){.kind = FILL_CONSTANT, .a = config_real(c, "value", 0)};
+}
+
+static Fill uniform(const Initializer *self, Config *c, Shape shape) {
+    (void)self, (void)shape;
+    const double low = config_real(c, "minval", -0.05);
+    return seeded(c, FILL_UNIFORM, low, config_real(c, "maxval", 0.05));
+}
+
+static Fill normal(const Initializer *self, Config *c, Shape shape) {
+    (void)shape;
+    const double mean = config_real(c, "mean", 0);
+    return seeded(c, self->distribution == TRUNCATED ? FILL_TRUNCATED_NORMAL : FILL_NORMAL, mean,
+                  config_number(c, "stddev", 0.05, 0, INFINITY));
+}
+
+static Fill scaled(const Initializer *self, Config *c, Shape shape) {
+    /* What cutting a standard normal off at two deviations leaves of its deviation. */
+    const double truncated_deviation = 0.87962566103423978;
+    double window = 1;
+    for (int i = 0; i < shape.rank - 2; i++) window *= (double)shape.dims[i];
+    const double out = shape.rank > 0 ? window * (double)shape.dims[shape.rank - 1] : 1;
+    const double in = shape.rank > 1 ? window * (double)shape.dims[shape.rank - 2] : out;
+    const double fan = self->mode == FAN_IN ? in : self->mode == FAN_OUT ? out : (in + out) / 2;
+    const double deviation = sqrt(self->scale / fmax(fan, 1));
+    if (self->distribution == UNIFORM)
+        return seeded(c, FILL_UNIFORM, -sqrt(3) * deviation, sqrt(3) * deviation);
+    if (self->distribution == UNTRUNCATED) return seeded(c, FILL_NORMAL, 0, deviation);
+    return seeded(c, FILL_TRUNCATED_NORMAL, 0, deviation / truncated_deviation);
+}
+
+static Fill variance_scaling(const Initializer *self, Config *c, Shape shape) {
+    Initializer chosen = *self;
+    chosen.scale = config_number(c, "scale", 1, 0, INFINITY);
+    chosen.mode = config_choice(c, "mode", "fan_in fan_out fan_avg");
+    chosen.distribution =
+        config_choice(c, "distribution", "truncated_normal untruncated_normal uniform normal") % 3;
+    return scaled(&chosen, c, shape);
+}
+
+static Fill orthogonal(const Initializer *self, Config *c, Shape shape) {
+    (void)self;
+    if (shape.rank < 2) config_problem(c, "", "Orthogonal needs a weight with 2 axes or more");
+    return seeded(c, FILL_ORTHOGONAL, config_real(c, "gain", 1), 0);
+}
+
+static Fill identity(const Initializer *self, Config *c, Shape shape) {
+    (void)self;
+    if (shape.rank != 2) config_problem(c, "", "Identity needs a weight with 2 axes");
+    return (Fill){.kind = FILL_IDENTITY, .a = config_real(c, "gain", 1)};
+}
+
+static const Initializer initializers[] = {
+    {"Zeros zeros zero", fixed, .scale = 0},
+    {"Ones ones one", fixed, .scale = 1},
+    {"Constant constant", .read = constant},
+    {"RandomUniform random_uniform uniform", .read = uniform},
+    {"RandomNormal random_normal normal", normal, .distribution = UNTRUNCATED},
+    {"TruncatedNormal truncated_normal", normal, .distribution = TRUNCATED},
+    {"VarianceScaling variance_scaling", .read = variance_scaling},
+    {"GlorotUniform glorot_uniform", scaled, 1, FAN_AVERAGE, UNIFORM},
+    {"GlorotNormal glorot_normal", scaled, 1, FAN_AVERAGE, TRUNCATED},
+    {"HeUniform he_uniform", scaled, 2, FAN_IN, UNIFORM},
+    {"HeNormal he_normal", scaled, 2, FAN_IN, TRUNCATED},
+    {"LecunUniform lecun_uniform", scaled, 1, FAN_IN, UNIFORM},
+    {"LecunNormal lecun_normal", scaled, 1, FAN_IN, TRUNCATED},
+    {"Orthogonal orthogonal OrthogonalInitializer", .read = orthogonal},
+    {"Identity identity IdentityInitializer", .read = identity},
+};
+
+const Catalog initializer_catalog = CATALOG("keras.initializers", initializers);
+
+Fill initializer_read(Config *c, const char *field, json_t *object, Shape shape, bool needed) {
+    Config inner;
+    const Initializer *initializer = config_object(c, field, object, &initializer_catalog, &inner);
+    if (!initializer || !needed) return (Fill){0};
+    const Fill fill = initializer->read(initializer, &inner, shape);
+    config_finish(&inner);
+    return fill;
+}

@@ -1,0 +1,199 @@
+/* What a layer's lowering sees and may use. A new layer is a function and a line in its family's
+ * table; a new family is also a line in registry.c.
+ *
+ * The function reads its config and builds its output, for each call in each graph. It runs to the
+ * end whatever is wrong, because it also checks configs where no input is known: values are then
+ * NULL, and what it says with `graph_fail` is dropped. So it must read every field on every path,
+ * and take shapes from `layer_input`, which always gives one of the rank asked for. */
+#ifndef ENGINE_LAYERS_LAYER_H
+#define ENGINE_LAYERS_LAYER_H
+
+#include "engine/keras/config.h"
+
+#define KERAS_EPSILON 1e-7
+
+/* What an activation was given, from which cross-entropy is both exact and cheap. */
+typedef struct {
+    enum { LOGITS_NONE, LOGITS_SIGMOID, LOGITS_SOFTMAX } kind;
+    Value *value;
+    int axis; /* of a softmax */
+} Logits;
+
+typedef struct {
+    Value *value;
+    Value *mask; /* 0 or 1 over the value's first axes, or NULL */
+    Logits logits;
+} Tensor;
+
+typedef struct {
+    const Variable *variable;
+    Value *value;
+    json_t *constraint; /* or NULL */
+} Weight;
+
+/* What the calls of one layer share within a lowering. */
+typedef struct {
+    Weight *weights;
+    int weight_count;
+    bool called, failed;
+} LayerState;
+
+/* One lowering of a model into one graph. */
+typedef struct {
+    Graph *g;
+    Arena *arena;
+    Problems *problems;
+    const Archive *file; /* where the weights come from; NULL if from their initializers */
+    int64_t weight_bytes, weight_limit;
+    LayerState *layers;
+    Value *rows;       /* as in a Batch */
+    Value **penalties; /* scalars that add to the loss */
+    Fault *faults;
+    const char **notes;
+    int penalty_count, fault_count, note_count;
+} Lowering;
+
+void lowering_add_penalty(Lowering *lowering, Value *scalar);
+/* Fails the job at the first row where `bad`, whose first axis is the batch's, is not 0. */
+void lowering_add_fault(Lowering *lowering, Value *bad, const char *format, ...) PRINTF_LIKE(3, 4);
+/* A line for the job's log. */
+void lowering_note(Lowering *lowering, const char *format, ...) PRINTF_LIKE(2, 3);
+/* Turns the graph's error, if it has one, into a problem, unless it only follows from another. */
+void lowering_take_error(Lowering *lowering, const char *layer, const char *field, bool follows);
+
+/* One argument of a call, as the config has it. */
+typedef struct {
+    const char *name; /* NULL if it is positional */
+    json_t *json;
+    int first, count; /* its tensors among the call's */
+} Argument;
+
+typedef struct {
+    Graph *g;
+    Lowering *lowering;
+    Config *config;
+    int variant;          /* from the table */
+    bool training;        /* the mode of this call */
+    bool trainable;       /* false in a frozen layer */
+    const Tensor *inputs; /* those of the first argument */
+    int input_count;
+    Value *mask; /* the output's, which starts as the input's under LAYER_KEEPS_MASK */
+
+    /* The rest is for the functions below. */
+    LayerState *state;
+    const char *path, *group;
+    int weights_seen, group_start;
+    const Tensor *tensors;
+    const Argument *arguments;
+    bool *arguments_taken;
+    int argument_count;
+    bool blind, channels_first;
+    int64_t problems_before;
+    Tensor activated;
+    Tensor *outputs;
+    int output_count;
+} Call;
+
+/* Tables */
+
+enum {
+    LAYER_KEEPS_MASK = 1,
+    LAYER_IS_ACTIVATION = 2, /* it has no weights, and may stand in an `activation` field */
+};
+
+typedef struct {
+    const char *name;
+    Value *(*lower)(Call *c);
+    unsigned flags;
+    int variant; /* tells apart the classes that share a function, such as by their rank */
+} LayerClass;
+
+typedef struct {
+    const char *title;
+    const char *module; /* one under "keras.src.ops" makes it a family of operations */
+    const LayerClass *classes;
+    int count;
+} LayerFamily;
+
+#define LAYER_FAMILY(title, classes) {title, "keras.layers", classes, COUNT_OF(classes)}
+
+/* All families in turn, and then NULL. */
+const LayerFamily *layer_family(int number);
+const LayerClass *layer_find(const char *name, bool operation, const LayerFamily **family);
+
+/* Runs a class's function, with the fields that all layers have, and fills in `c->outputs`. */
+void layer_lower(Call *c, const LayerClass *layer_class);
+
+/* Inputs and outputs */
+
+/* The only input, as F32. Its rank, batch axis included, must lie in the range. */
+Value *layer_input(Call *c, int min_rank, int max_rank, Shape *shape);
+/* The same check for any value. */
+Value *layer_expect(Call *c, Value *x, int min_rank, int max_rank, Shape *shape);
+/* Its mask, or NULL. */
+Value *layer_input_mask(const Call *c);
+
+typedef struct {
+    json_t *json; /* NULL if the argument is absent or null */
+    const Tensor *tensors;
+    int count;
+} Given;
+
+/* An argument by position, unless that is -1, or else by name. */
+Given layer_argument(Call *c, int position, const char *name);
+/* Outputs after the first, which the function returns. */
+void layer_add_output(Call *c, Tensor output);
+
+/* A number, nested lists, or an array as Keras writes one, as F32. */
+Value *layer_constant(Call *c, const char *field, json_t *json);
+/* An axis that may count from the end, as one that does not. 0 if it is out of range. */
+int layer_axis(Graph *g, int64_t axis, int rank);
+int config_axis(Graph *g, Config *c, const char *field, int fallback, int rank);
+/* One axis or a list, as bits. */
+unsigned config_axes(Graph *g, Config *c, const char *field, int fallback, int rank);
+Value *move_axis(Graph *g, Value *x, int from, int to);
+/* A mask with axes of size 1 added up to `rank`. */
+Value *mask_expand(Graph *g, Value *mask, int rank);
+/* For messages: with None for the batch size. */
+ShapeText batch_text(Shape shape);
+
+/* The layer's `seed`, for `graph_random_uniform`. */
+uint32_t layer_salt(Call *c);
+
+/* Images, and their like of other ranks */
+
+/* Reads `data_format`. */
+bool layer_channels_first(Call *c);
+/* The input with `rank` spatial axes and its channels last, and the way back. */
+Value *layer_image(Call *c, int rank, Shape *shape);
+Value *layer_restore_channels(Call *c, Value *y);
+/* Reads `padding`, and completes a window whose other members are set. */
+void layer_pad_window(Call *c, Window *window, Shape input, bool may_be_causal);
+
+/* Weights. Ask for them in the order of Keras's file. `name` is "kernel" for the fields
+ * kernel_initializer, kernel_regularizer and kernel_constraint. */
+
+Value *layer_weight(Call *c, const char *name, Shape shape, const char *initializer);
+/* One that gradients never train. */
+const Variable *layer_statistic(Call *c, const char *name, Shape shape, const char *initializer);
+/* Passes over the fields of a weight that an option has switched off. */
+void layer_omit_weight(Call *c, const char *name);
+/* Files the weights that follow under a sublayer, like "cell". */
+void layer_weight_group(Call *c, const char *group);
+/* Reads `use_bias`, and adds a bias along the last axis. */
+Value *layer_add_bias(Call *c, Value *x, int64_t size);
+
+/* Applies the activation in a field. `fallback` is for an absent field; null means none. */
+Value *layer_activate(Call *c, const char *field, const char *fallback, Value *x);
+
+/* The objects in a weight's fields. Each reads `object`, which stands in `field` of `c`. */
+
+/* `needed` is false where a file gives the values. */
+Fill initializer_read(Config *c, const char *field, json_t *object, Shape shape, bool needed);
+Value *regularizer_apply(Graph *g, Config *c, const char *field, json_t *object, Value *x);
+Value *constraint_apply(Graph *g, Config *c, const char *field, json_t *object, Value *x);
+
+extern const Catalog activation_catalog, initializer_catalog, regularizer_catalog,
+    constraint_catalog;
+
+#endif

@@ -1,0 +1,88 @@
+/* Losses and metrics: the functions that compare one of the model's outputs with its target. A new
+ * one is a function and a line in the table of losses.c or metrics.c.
+ *
+ * Like a layer's, the function also checks its config where values are NULL, so it reads every
+ * field on every path. */
+#ifndef ENGINE_TRAIN_SCORE_H
+#define ENGINE_TRAIN_SCORE_H
+
+#include "engine/layers/layer.h"
+#include "engine/train/step.h"
+
+/* What the scores of one step share. */
+typedef struct {
+    int variable_count;
+    const Variable *rows; /* how many the pass has seen; NULL until a report needs it */
+} Sums;
+
+/* One output with its target. */
+typedef struct {
+    Graph *g;
+    Lowering *lowering;
+    Sums *sums;
+    const char *name;
+    Tensor prediction;
+    Value *target;  /* as the dataset has it */
+    Config *config; /* of the loss or metric at hand */
+    bool labels_checked;
+} Score;
+
+/* A value for each sample, which is the sum of `values` over the axes in `summed`. That sum is left
+ * to whoever reduces over the samples, so that both take one launch. */
+typedef struct {
+    Value *values;
+    unsigned summed;
+    Value *mask;      /* shaped as `terms_spread` gives it; NULL if all samples count */
+    Value *surrogate; /* has the gradient of `values` at less cost; may be NULL */
+} Terms;
+
+typedef Terms ScoreFunction(Score *s);
+
+/* Prediction and target as F32, of one rank and able to broadcast, by Keras's rules. */
+typedef struct {
+    Value *prediction, *target;
+    Value *logits; /* a sigmoid's, in the prediction's shape, or NULL */
+    Shape shape;   /* of the two together, with at least one axis */
+} Pair;
+
+Pair score_pair(Score *s);
+/* The same without broadcasting. `advice` says what the output needs, like "one-hot targets". */
+Pair score_same_shapes(Score *s, const char *advice);
+/* The target as I32 class numbers, in the prediction's shape with size 1 on `axis`. */
+Value *score_labels(Score *s, int axis);
+/* Which form of cross-entropy or accuracy Keras takes the shapes to mean. */
+typedef enum { TARGET_BINARY, TARGET_SPARSE, TARGET_CATEGORICAL } TargetKind;
+TargetKind score_target_kind(const Score *s);
+
+/* The mean of `values` along one axis. */
+Terms terms_mean(Graph *g, Value *values, int axis);
+int64_t terms_sample_count(Terms terms);
+/* A value for each sample, or for its first axes, shaped to broadcast with the terms. */
+Value *terms_spread(Graph *g, Terms terms, Value *weights);
+
+/* A loss for one batch: the sum of `values`, which has the gradient of the sum of `surrogate`. */
+typedef struct {
+    Value *values, *surrogate;
+} Loss;
+
+/* Each reads `object`, which stands in `field` of `compile`. */
+Loss loss_build(Score *s, Config *compile, const char *field, json_t *object);
+/* Its Report has the metric's own name, with no output's before it. It has no name after a problem.
+ */
+Report metric_build(Score *s, Config *compile, const char *field, json_t *object);
+
+/* New sums, which start each pass at 0. */
+const Variable *score_declare_sums(Score *s, Shape shape);
+/* Reports the mean over rows of something whose sum over this batch's rows is that of `values`. */
+Report report_row_mean(Score *s, Value *values);
+/* Reports the sum of all `values` over the sum of all `weights`. */
+Report report_ratio(Score *s, Value *values, Value *weights);
+
+typedef struct {
+    const char *names;
+    ScoreFunction *terms;
+} LossClass;
+
+extern const Catalog loss_catalog, metric_catalog;
+
+#endif

@@ -1,0 +1,329 @@
+/* Joins the data, the layers and what `compile` was given. Checking a model is the same work with
+ * no data, so `model_check` is here too. */
+#include "engine/train/step.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/keras/forward.h"
+#include "engine/train/optimizers.h"
+#include "engine/train/score.h"
+
+/* The batch size with which a model is checked. */
+enum { PROBE_ROWS = 7 };
+
+typedef struct {
+    Model *model;
+    const Network *network;
+    const Batch *batch; /* NULL in a check */
+    Step *step;
+    Lowering lowering;
+    Problems *problems;
+    Config compile;
+    Sums sums;
+    Score *scores; /* one for each output */
+    int count;
+    json_t *report_names;
+} Builder;
+
+#define NEW(b, Type, count)                                                                        \
+    ((Type *)problems_need((b)->problems, ARENA_NEW((b)->lowering.arena, Type, count)))
+
+/* Gives the value of each port's column, or NULL. */
+static Value **match_columns(Builder *b, const char *what, Ports ports, const NamedValue *columns,
+                             int column_count) {
+    const char **names = NEW(b, const char *, column_count);
+    int *places = NEW(b, int, ports.count);
+    Value **values = NEW(b, Value *, ports.count);
+    if (!names || !places || !values) return NULL;
+    for (int i = 0; i < column_count; i++) names[i] = columns[i].name;
+    if (!ports_match(b->problems, "", what, ports, names, column_count, places)) return NULL;
+    for (int i = 0; i < ports.count; i++) values[i] = columns[places[i]].value;
+    return values;
+}
+
+/* A stand-in for the data, or NULL where only the data can tell its shape. */
+static Value *probe(Graph *g, const Port *port) {
+    Shape shape = port->shape;
+    if (shape.rank == 0) return NULL;
+    shape.dims[0] = PROBE_ROWS;
+    for (int i = 0; i < shape.rank; i++)
+        if (shape.dims[i] < 0) return NULL;
+    return graph_broadcast(g, graph_cast(g, graph_scalar(g, 0), port->dtype), shape);
+}
+
+static Tensor *forward(Builder *b, bool training) {
+    const Ports ports = {b->network->input_ports, b->network->input_count};
+    Tensor *inputs = NEW(b, Tensor, ports.count);
+    if (!inputs) return NULL;
+    Value **columns =
+        b->batch ? match_columns(b, "inputs", ports, b->batch->x, b->batch->x_count) : NULL;
+    for (int i = 0; i < ports.count; i++) {
+        inputs[i].value = columns    ? columns[i]
+                          : b->batch ? NULL
+                                     : probe(b->lowering.g, &ports.ports[i]);
+        lowering_take_error(&b->lowering, ports.ports[i].name, "", false);
+    }
+    return model_forward(b->model, &b->lowering, inputs, training);
+}
+
+static bool is_dict(const json_t *json) {
+    return json_is_object(json) && !json_has_class(json, NULL);
+}
+
+/* Deals a field of `compile` out to the outputs: a list by position, a dict by name, and anything
+ * else to all of them. An output that gets nothing has NULL. */
+static json_t **deal(Builder *b, const char *field) {
+    json_t *given = config_take(&b->compile, field), **shares = NEW(b, json_t *, b->count);
+    if (!shares) return NULL;
+    if (json_is_array(given) && json_array_size(given) &&
+        json_array_size(given) != (size_t)b->count)
+        config_problem(&b->compile, field,
+                       "a list needs an entry for each of the %d outputs, not %zu", b->count,
+                       json_array_size(given));
+    json_t *unused = is_dict(given) ? problems_need(b->problems, json_copy(given)) : NULL, *value;
+    for (int i = 0; i < b->count; i++) {
+        shares[i] = json_is_array(given) ? json_array_get(given, (size_t)i)
+                    : is_dict(given)     ? json_object_get(given, b->scores[i].name)
+                                         : given;
+        if (json_is_null(shares[i])) shares[i] = NULL;
+        json_object_del(unused, b->scores[i].name);
+    }
+    const char *key;
+    json_object_foreach(unused, key, value)
+        config_problem(&b->compile, field, "the model has no output named \"%s\"", key);
+    json_decref(unused);
+    return shares;
+}
+
+/* There may be targets for all outputs, or only for those that have a loss. */
+static void match_targets(Builder *b, json_t *const *losses) {
+    Port *ports = NEW(b, Port, b->count);
+    if (!b->batch || !ports) return;
+    const bool all = b->batch->y_count >= b->count;
+    int count = 0;
+    for (int i = 0; i < b->count; i++)
+        if (all || losses[i]) ports[count++] = b->network->output_ports[i];
+    if (count > 0 && b->batch->y_count == 0) {
+        problems_add(b->problems, "", "", "the data has no targets (y), which the loss needs");
+        return;
+    }
+    Value **columns =
+        match_columns(b, "outputs", (Ports){ports, count}, b->batch->y, b->batch->y_count);
+    for (int i = 0, next = 0; columns && i < b->count; i++)
+        if (all || losses[i]) b->scores[i].target = columns[next++];
+}
+
+/* Ends the work on one loss or metric, which began when there were `before` problems. */
+static void take_error(Builder *b, const Score *s, const char *field, int64_t before) {
+    const bool follows = !s->target || !s->prediction.value || b->problems->total > before;
+    lowering_take_error(&b->lowering, "", field, follows);
+}
+
+static void add_report(Builder *b, Report report, const char *name) {
+    report.name = numbered_name(b->problems, b->report_names, name);
+    Report *place = ARENA_PUSH(b->lowering.arena, b->step->reports, b->step->report_count);
+    if (problems_need(b->problems, place)) *place = report;
+}
+
+static Value *add_sum(Graph *g, Value *total, Value *values) {
+    Value *sum = graph_reduce(g, REDUCE_SUM, values, ALL_AXES, false);
+    return total ? graph_add(g, total, sum) : sum;
+}
+
+/* Reports the losses, and gives the scalar to descend. */
+static Value *build_losses(Builder *b) {
+    Graph *g = b->lowering.g;
+    json_t **objects = deal(b, "loss"), **weights = deal(b, "loss_weights");
+    if (!objects || !weights) return NULL;
+    int count = 0;
+    for (int i = 0; i < b->count; i++) count += objects[i] != NULL;
+    if (count == 0 && b->lowering.penalty_count == 0)
+        config_problem(&b->compile, "loss", "is required for training and evaluation");
+    match_targets(b, objects);
+    add_report(b, (Report){0}, "loss");
+
+    const double rows = (double)value_shape(b->lowering.rows).dims[0];
+    Value *total = NULL, *descended = NULL;
+    for (int i = 0; i < b->count; i++) {
+        Score *s = &b->scores[i];
+        if (!objects[i]) continue;
+        const int64_t before = b->problems->total;
+        if (weights[i] && !json_is_number(weights[i]))
+            config_problem(&b->compile, "loss_weights", "must be numbers");
+        const double weight = weights[i] ? json_number_value(weights[i]) : 1;
+        Loss loss = loss_build(s, &b->compile, "loss", objects[i]);
+        if (count > 1) {
+            loss.values = add_sum(g, NULL, loss.values);
+            add_report(b, report_row_mean(s, graph_scale(g, loss.values, rows)),
+                       arena_printf(b->lowering.arena, "%s_loss", s->name));
+        }
+        /* A lone loss is summed straight into its report. */
+        Value *weighted = graph_scale(g, loss.values, weight);
+        total = count == 1 && !b->lowering.penalty_count ? weighted : add_sum(g, total, weighted);
+        descended = add_sum(g, descended, graph_scale(g, loss.surrogate, weight));
+        take_error(b, s, "loss", before);
+    }
+    if (!b->batch || b->problems->total) return NULL;
+    for (int i = 0; i < b->lowering.penalty_count; i++) {
+        total = add_sum(g, total, b->lowering.penalties[i]);
+        descended = add_sum(g, descended, b->lowering.penalties[i]);
+    }
+    b->step->reports[0] = report_row_mean(b->scores, graph_scale(g, total, rows));
+    b->step->reports[0].name = "loss";
+    lowering_take_error(&b->lowering, "", "loss", false);
+    return descended;
+}
+
+/* Takes a metric, or lists and dicts of them no deeper than the JSON. */
+static void build_metrics(Builder *b, Score *s, const char *field, json_t *json, bool weighted) {
+    const char *key;
+    json_t *item;
+    size_t index;
+    json = json_untuple(json);
+    if (json_is_array(json)) {
+        json_array_foreach(json, index, item) build_metrics(b, s, field, item, weighted);
+    } else if (is_dict(json)) {
+        json_object_foreach(json, key, item) build_metrics(b, s, field, item, weighted);
+    } else if (json && !json_is_null(json)) {
+        const int64_t before = b->problems->total;
+        if (b->batch && !s->target && !before)
+            config_problem(&b->compile, field, "output \"%s\" has no targets", s->name);
+        const Report report = metric_build(s, &b->compile, field, json);
+        take_error(b, s, field, before);
+        if (!report.name) return;
+        const char *output = b->count > 1 ? s->name : "", *joint = b->count > 1 ? "_" : "";
+        const char *name = arena_printf(b->lowering.arena, "%s%s%s", output, joint, report.name);
+        if (weighted && name && json_object_get(b->report_names, name))
+            name = arena_printf(b->lowering.arena, "%s%sweighted_%s", output, joint, report.name);
+        add_report(b, report, name);
+    }
+}
+
+static int compare_reports(const void *a, const void *b) {
+    return strcmp(((const Report *)a)->name, ((const Report *)b)->name);
+}
+
+static void build_all_metrics(Builder *b) {
+    const int first = b->step->report_count;
+    for (int weighted = 0; weighted < 2; weighted++) {
+        const char *field = weighted ? "weighted_metrics" : "metrics";
+        json_t *given = config_take(&b->compile, field);
+        if (given && !json_is_array(given) && !is_dict(given))
+            config_problem(&b->compile, field, "must be a list or a dict");
+        json_t **shares = b->count > 1 ? deal(b, field) : &given;
+        for (int i = 0; shares && i < b->count; i++)
+            build_metrics(b, &b->scores[i], field, shares[i], weighted);
+    }
+    /* With several outputs, the list that Keras's evaluate returns has them by name. */
+    if (b->count > 1 && !b->problems->total)
+        qsort(b->step->reports + first, (size_t)(b->step->report_count - first), sizeof(Report),
+              compare_reports);
+}
+
+static void build_scores(Builder *b, ModelUse use, const Tensor *outputs) {
+    if (!b->model->compile) {
+        problems_add(b->problems, "", "compile_config",
+                     "the model is not compiled: it needs a loss%s",
+                     use == USE_FIT ? " and an optimizer" : "");
+        return;
+    }
+    b->compile = config_open(b->problems, "", b->model->compile);
+    b->scores = NEW(b, Score, b->count);
+    b->report_names = problems_need(b->problems, json_object());
+    if (b->problems->exhausted || b->count == 0) return;
+    for (int i = 0; i < b->count; i++)
+        b->scores[i] = (Score){.g = b->lowering.g,
+                               .lowering = &b->lowering,
+                               .sums = &b->sums,
+                               .name = b->network->output_ports[i].name,
+                               .prediction = outputs[i]};
+    graph_set_scope(b->lowering.g, "loss");
+    Value *loss = build_losses(b);
+    graph_set_scope(b->lowering.g, "metrics");
+    build_all_metrics(b);
+    if (use == USE_FIT) optimizer_build(b->model, &b->lowering, &b->compile, loss);
+
+    config_take(&b->compile, "optimizer");
+    config_take(&b->compile, "run_eagerly");
+    config_take(&b->compile, "jit_compile");
+    config_take(&b->compile, "auto_scale_loss"); /* only float16 is scaled */
+    config_int(&b->compile, "steps_per_execution", 1, 1, INT32_MAX);
+    config_finish(&b->compile);
+}
+
+/* Gives the model's outputs, or NULL. */
+static const Tensor *build(Model *model, ModelUse use, Graph *g, const Batch *batch,
+                           Problems *problems, Step *step) {
+    *step = (Step){0};
+    Builder b = {.model = model,
+                 .network = model->root ? model->root->network : NULL,
+                 .batch = batch,
+                 .step = step,
+                 .lowering = lowering_begin(model, g, problems),
+                 .problems = problems};
+    if (!b.network || problems->exhausted) return NULL;
+    b.count = b.network->output_count;
+    b.lowering.rows = batch ? batch->rows : graph_index(g, SHAPE(PROBE_ROWS), 0);
+    const Tensor *outputs = forward(&b, use == USE_FIT);
+    if (outputs && use != USE_PREDICT) build_scores(&b, use, outputs);
+    json_decref(b.report_names);
+    step->faults = b.lowering.faults;
+    step->fault_count = b.lowering.fault_count;
+    step->notes = b.lowering.notes;
+    step->note_count = b.lowering.note_count;
+    return outputs;
+}
+
+Status step_build(Model *model, ModelUse use, Graph *g, const Batch *batch, Arena *arena,
+                  Step *step) {
+    Status status = OK;
+    Problems problems = {.arena = arena};
+    TRY(graph_take_status(g));
+    const Tensor *outputs = build(model, use, g, batch, &problems, step);
+    TRY(problems_status(&problems));
+    TRY(graph_take_status(g));
+    const Network *network = model->root->network;
+    for (int i = 0; i < network->output_count; i++) {
+        const char *name = network->output_ports[i].name;
+        if (!outputs[i].value)
+            TRY(status_new(STATUS_INTERNAL, "output \"%s\" was not built", name));
+        if (use != USE_PREDICT) continue;
+        NamedValue *output = ARENA_PUSH(arena, step->outputs, step->output_count);
+        TRY(allocated(output));
+        *output = (NamedValue){arena_printf(arena, "%s", name), outputs[i].value};
+        TRY(allocated(output->name));
+    }
+done:
+    return status;
+}
+
+static Status describe_outputs(Model *model, const Tensor *outputs, Ports *described) {
+    const Network *network = model->root->network;
+    Port *ports = ARENA_NEW(&model->arena, Port, network->output_count);
+    for (int i = 0; ports && i < network->output_count; i++) {
+        const Value *value = outputs[i].value;
+        if (!value) return OK;
+        ports[i] = (Port){network->output_ports[i].name, value_dtype(value), value_shape(value)};
+        if (ports[i].shape.dims[0] == PROBE_ROWS) ports[i].shape.dims[0] = -1;
+    }
+    *described = (Ports){ports, network->output_count};
+    return allocated(ports);
+}
+
+Status model_check(Model *model, ModelUse use, ModelCheck *check) {
+    Status status = OK;
+    StateTable state = {0};
+    Graph *g = NULL;
+    Problems problems = {.arena = &model->arena};
+    Step step;
+    TRY(graph_create(&state, &g));
+    const Tensor *outputs = build(model, use, g, NULL, &problems, &step);
+    if (problems.exhausted) TRY(status_out_of_memory());
+    *check = (ModelCheck){.problems = problems.list, .count = problems.count};
+    if (!problems.total) TRY(describe_outputs(model, outputs, &check->outputs));
+done:
+    graph_destroy(g);
+    state_clear(&state);
+    return status;
+}
