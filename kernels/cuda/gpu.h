@@ -1,0 +1,79 @@
+/* What the files of the CUDA module share. Both gcc and nvcc read this. */
+#ifndef KERNELS_CUDA_GPU_H
+#define KERNELS_CUDA_GPU_H
+
+#include <cublasLt.h>
+#include <cuda_runtime_api.h>
+#include <cudnn_graph.h>
+#include <pthread.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "common/checked.h"
+#include "kernels/device.h"
+
+typedef struct GpuStream GpuStream;
+
+typedef struct {
+    Device base;
+    int index, processors;
+    bool tf32;
+    /* Recursive. It is held for the whole of a capture, and around all that could break one from
+     * another thread by synchronizing the device: taking and freeing memory, making handles and
+     * plans. cuDNN runs under it too, since jobs share its plans. */
+    pthread_mutex_t lock;
+    /* Streams are reused and last as long as the device, since cuDNN's plans refer to the handle
+     * that made them. */
+    GpuStream *idle;
+    cudaStream_t probe; /* stays empty, so only a broken device fails a query of it */
+} Gpu;
+
+struct GpuStream {
+    Stream base;
+    cudaStream_t queue;
+    cudnnHandle_t cudnn;
+    cublasLtHandle_t cublas;
+    GpuStream *next_idle;
+};
+
+static inline Gpu *gpu_of(const Stream *stream) {
+    return (Gpu *)stream->device;
+}
+
+static inline GpuStream *gpu_stream(Stream *stream) {
+    return (GpuStream *)stream;
+}
+
+/* A library's return code as a status. `what` names the call. */
+MUST_CHECK Status from_cuda(cudaError_t error, const char *what);
+MUST_CHECK Status from_cudnn(cudnnStatus_t error, const char *what);
+MUST_CHECK Status from_cublas(cublasStatus_t error, const char *what);
+
+#define CUDA(function, ...) from_cuda(function(__VA_ARGS__), #function)
+#define CUDNN(function, ...) from_cudnn(function(__VA_ARGS__), #function)
+#define CUBLAS(function, ...) from_cublas(function(__VA_ARGS__), #function)
+
+/* These bracket a call that queues a library's work. They hold the lock, and let the library set
+ * itself up on first use, which a capture would otherwise forbid. */
+MUST_CHECK Status library_enter(Stream *stream, enum cudaStreamCaptureMode *saved);
+MUST_CHECK Status library_leave(Stream *stream, enum cudaStreamCaptureMode saved, Status status);
+
+MUST_CHECK Status gpu_allocate(Device *device, MemoryKind kind, int64_t bytes, void **memory);
+void gpu_release(Device *device, MemoryKind kind, void *memory);
+
+/* from (rows, columns) -> to (columns, rows) */
+MUST_CHECK Status launch_transpose(Stream *stream, float *to, const float *from, int64_t rows,
+                                   int64_t columns);
+/* Applies the bias, which is input 2 if there is one, and the activation to output 0 in place. */
+MUST_CHECK Status launch_epilogue(Stream *stream, const Call *call, Activation activation);
+
+extern const KernelImpl cuda_map, cuda_reduce, cuda_matmul, cuda_conv, cuda_conv_grad_filter,
+    cuda_pool, cuda_batch_norm, cuda_batch_norm_grad, cuda_softmax, cuda_gather, cuda_update;
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
