@@ -1,0 +1,25 @@
+# The CUDA back end's own sources, built for the CPU against a stand-in. See docs/gpu.md.
+if(NOT TARGET cuda_sources)
+  add_test(NAME cuda_sim_needs_a_cuda_toolkit COMMAND sh -c "exit 77")
+  set_tests_properties(cuda_sim_needs_a_cuda_toolkit PROPERTIES SKIP_RETURN_CODE 77)
+  return()
+endif()
+enable_language(CXX)
+
+file(GLOB stand_in CONFIGURE_DEPENDS sim/*.cpp)
+add_library(fitd_cuda_sim MODULE ${stand_in})
+target_link_libraries(fitd_cuda_sim PRIVATE cuda_sources ${CMAKE_DL_LIBS})
+get_target_property(kernels cuda_sources INTERFACE_SOURCES)
+list(FILTER kernels INCLUDE REGEX "\\.cu$")
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+
+target_include_directories(fitd_cuda_sim BEFORE PRIVATE include)
+target_compile_definitions(fitd_cuda_sim PRIVATE
+  CUDNN_LIBRARY="${CUDNN_LIBRARY}" CARDS_DIRECTORY="${CMAKE_CURRENT_SOURCE_DIR}/cards")
+# -O1 builds in half the time. Fibers jump between stacks, which a shadow stack would not follow.
+target_compile_options(fitd_cuda_sim PRIVATE -O1 -g1 -fno-strict-aliasing -fcf-protection=none
+  -Wno-shadow -Wno-unknown-pragmas -Wno-missing-field-initializers
+  $<$<BOOL:${FITD_SANITIZE}>:--param=asan-use-after-return=0>)
+target_link_options(fitd_cuda_sim PRIVATE LINKER:--no-undefined)
+set_target_properties(fitd_cuda_sim PROPERTIES CXX_STANDARD 20 CXX_VISIBILITY_PRESET hidden
+  CXX_SCAN_FOR_MODULES OFF LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/unit)

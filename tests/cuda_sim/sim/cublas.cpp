@@ -1,0 +1,225 @@
+/* cuBLASLt's product, worked out from its descriptors as cublasLt.h explains them.
+ *
+ * The algorithm that it offers needs all that the caller said it could have: the whole alignment,
+ * and a workspace, which it overwrites. */
+#include <cublasLt.h>
+
+#include <cstring>
+#include <map>
+#include <vector>
+
+#include "tests/cuda_sim/sim/sim.h"
+
+using namespace sim;
+
+struct cublasLtContext {
+    int gpu;
+};
+
+namespace {
+
+constexpr size_t WORKSPACE_BYTES = 512;
+
+/* The attributes that are simulated, with their sizes and defaults. */
+struct Descriptor {
+    struct Attribute {
+        size_t bytes;
+        int64_t value;
+    };
+    std::map<int, Attribute> attributes;
+
+    int64_t operator[](int name) const {
+        return attributes.at(name).value;
+    }
+};
+
+const Descriptor &open(const void *handle) {
+    return *(const Descriptor *)handle;
+}
+
+template <class Handle> cublasStatus_t create(Handle *handle, Descriptor descriptor) {
+    *handle = (Handle) new Descriptor(std::move(descriptor));
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t destroy(void *handle) {
+    delete (Descriptor *)handle;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t set(void *handle, int name, const void *value, size_t bytes) {
+    auto &attributes = ((Descriptor *)handle)->attributes;
+    REQUIRE(attributes.contains(name), "cuBLASLt's attribute %d is not simulated", name);
+    if (bytes != attributes[name].bytes) return CUBLAS_STATUS_INVALID_VALUE;
+    attributes[name].value = bytes == 4 ? *(const int32_t *)value : *(const int64_t *)value;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+/* After the operation, which may transpose it. */
+struct Matrix {
+    int64_t rows, columns, batch, row_stride, column_stride, batch_stride;
+
+    Matrix(cublasLtMatrixLayout_t layout, int64_t operation) {
+        const Descriptor &d = open(layout);
+        rows = d[CUBLASLT_MATRIX_LAYOUT_ROWS];
+        columns = d[CUBLASLT_MATRIX_LAYOUT_COLS];
+        batch = d[CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT];
+        row_stride = 1;
+        column_stride = d[CUBLASLT_MATRIX_LAYOUT_LD];
+        batch_stride = d[CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET];
+        REQUIRE(column_stride >= rows, "a leading dimension of %ld for %ld rows", column_stride,
+                rows);
+        if (operation == CUBLAS_OP_N) return;
+        std::swap(rows, columns);
+        std::swap(row_stride, column_stride);
+    }
+
+    int64_t at(int64_t n, int64_t row, int64_t column) const {
+        return n * batch_stride + row * row_stride + column * column_stride;
+    }
+
+    void require_at(const char *what, const void *first, uint64_t alignment) const {
+        require_device_memory(what, first, 4 * (at(batch - 1, rows - 1, columns - 1) + 1),
+                              alignment);
+        REQUIRE(batch == 1 || 4 * batch_stride % alignment == 0, "%s's batches are misaligned",
+                what);
+    }
+};
+
+struct Product {
+    Matrix a, b, d;
+    bool tf32;
+
+    Product(cublasLtMatmulDesc_t how, cublasLtMatrixLayout_t a_layout,
+            cublasLtMatrixLayout_t b_layout, cublasLtMatrixLayout_t d_layout)
+        : a(a_layout, open(how)[CUBLASLT_MATMUL_DESC_TRANSA]),
+          b(b_layout, open(how)[CUBLASLT_MATMUL_DESC_TRANSB]), d(d_layout, CUBLAS_OP_N),
+          tf32(open(how)[CUBLASLT_MATMUL_DESC_COMPUTE_TYPE] == CUBLAS_COMPUTE_32F_FAST_TF32) {
+        REQUIRE(a.rows == d.rows && a.columns == b.rows && b.columns == d.columns &&
+                    a.batch == d.batch && b.batch == d.batch,
+                "the sizes of a product do not agree");
+    }
+
+    double read(float x) const {
+        return tf32 ? to_tf32(x) : x;
+    }
+
+    void run(float alpha, const float *A, const float *B, float beta, float *D) const {
+        for (int64_t n = 0; n < d.batch; n++)
+            for (int64_t j = 0; j < d.columns; j++)
+                for (int64_t i = 0; i < d.rows; i++) {
+                    double sum = 0;
+                    for (int64_t k = 0; k < a.columns; k++)
+                        sum += read(A[a.at(n, i, k)]) * read(B[b.at(n, k, j)]);
+                    float &y = D[d.at(n, i, j)];
+                    y = (float)(alpha * sum + (beta != 0 ? beta * y : 0));
+                }
+    }
+};
+
+} // namespace
+
+const char *cublasLtGetStatusString(cublasStatus_t status) {
+    return status == CUBLAS_STATUS_EXECUTION_FAILED ? "the function failed to launch on the GPU"
+                                                    : "an invalid value";
+}
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {
+    const auto held = lock();
+    require_no_capture("cublasLtCreate");
+    *handle = new cublasLtContext{current_gpu()};
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
+    const auto held = lock();
+    require_no_capture("cublasLtDestroy");
+    delete handle;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *layout, cudaDataType type,
+                                          uint64_t rows, uint64_t columns, int64_t leading) {
+    REQUIRE(type == CUDA_R_32F, "only products of floats are simulated");
+    return create(layout, {{{CUBLASLT_MATRIX_LAYOUT_ROWS, {8, (int64_t)rows}},
+                            {CUBLASLT_MATRIX_LAYOUT_COLS, {8, (int64_t)columns}},
+                            {CUBLASLT_MATRIX_LAYOUT_LD, {8, leading}},
+                            {CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, {4, 1}},
+                            {CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, {8, 0}}}});
+}
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *how, cublasComputeType_t type,
+                                        cudaDataType_t scale_type) {
+    REQUIRE(scale_type == CUDA_R_32F &&
+                (type == CUBLAS_COMPUTE_32F || type == CUBLAS_COMPUTE_32F_FAST_TF32),
+            "only products of floats are simulated");
+    return create(how, {{{CUBLASLT_MATMUL_DESC_COMPUTE_TYPE, {4, type}},
+                         {CUBLASLT_MATMUL_DESC_TRANSA, {4, CUBLAS_OP_N}},
+                         {CUBLASLT_MATMUL_DESC_TRANSB, {4, CUBLAS_OP_N}}}});
+}
+
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t *wishes) {
+    return create(wishes, {{{CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, {8, 0}},
+                            {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, {4, 7}},
+                            {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, {4, 256}},
+                            {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, {4, 256}},
+                            {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, {4, 256}},
+                            {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, {4, 256}}}});
+}
+
+#define SET_AND_DESTROY(Name, Attribute)                                                           \
+    cublasStatus_t Name##SetAttribute(Name##_t handle, Attribute name, const void *value,          \
+                                      size_t bytes) {                                              \
+        return set(handle, name, value, bytes);                                                    \
+    }                                                                                              \
+    cublasStatus_t Name##Destroy(Name##_t handle) {                                                \
+        return destroy(handle);                                                                    \
+    }
+
+SET_AND_DESTROY(cublasLtMatrixLayout, cublasLtMatrixLayoutAttribute_t)
+SET_AND_DESTROY(cublasLtMatmulDesc, cublasLtMatmulDescAttributes_t)
+SET_AND_DESTROY(cublasLtMatmulPreference, cublasLtMatmulPreferenceAttributes_t)
+
+enum { NEEDS_A, NEEDS_B, NEEDS_D, NEEDS_WORKSPACE }; /* an algorithm's words */
+
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t how,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulPreference_t preference, int,
+                                              cublasLtMatmulHeuristicResult_t results[],
+                                              int *count) {
+    REQUIRE(handle->gpu == current_gpu(), "a cuBLASLt handle is used on another GPU");
+    [[maybe_unused]] const Product checked(how, a, b, d);
+    const Descriptor &wishes = open(preference);
+    cublasLtMatmulHeuristicResult_t &result = results[0] = {};
+    result.algo.data[NEEDS_A] = wishes[CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES];
+    result.algo.data[NEEDS_B] = wishes[CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES];
+    result.algo.data[NEEDS_D] = std::max(wishes[CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES],
+                                         wishes[CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES]);
+    result.algo.data[NEEDS_WORKSPACE] = result.workspaceSize =
+        std::min<size_t>(WORKSPACE_BYTES, wishes[CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES]);
+    *count = 1;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t how, const void *alpha,
+                              const void *A, cublasLtMatrixLayout_t a, const void *B,
+                              cublasLtMatrixLayout_t b, const void *beta, const void *C,
+                              cublasLtMatrixLayout_t c, void *D, cublasLtMatrixLayout_t d,
+                              const cublasLtMatmulAlgo_t *algorithm, void *workspace,
+                              size_t workspace_bytes, cudaStream_t stream) {
+    const auto held = lock();
+    REQUIRE(handle->gpu == current_gpu(), "a cuBLASLt handle is used on another GPU");
+    REQUIRE(C == D && c == d, "only products in place are simulated");
+    REQUIRE(workspace_bytes >= algorithm->data[NEEDS_WORKSPACE], "a workspace is too small");
+    const Product product(how, a, b, d);
+    product.a.require_at("matrix A", A, algorithm->data[NEEDS_A]);
+    product.b.require_at("matrix B", B, algorithm->data[NEEDS_B]);
+    product.d.require_at("matrix D", D, algorithm->data[NEEDS_D]);
+    if (workspace_bytes) require_device_memory("a workspace", workspace, workspace_bytes, 256);
+    const Work work = [=, scale = *(const float *)alpha, keep = *(const float *)beta] {
+        if (workspace_bytes) memset(workspace, 0xff, workspace_bytes);
+        product.run(scale, (const float *)A, (const float *)B, keep, (float *)D);
+    };
+    return enqueue_kernel(stream, work) ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;
+}
