@@ -1,0 +1,1 @@
+fitd_unit_tests(engine kernels_cpu reference)
