@@ -78,6 +78,10 @@ MUST_CHECK Status check_run(Stream *stream, const CheckCase *c, const CheckData 
 MUST_CHECK Status check_compare(const CheckCase *c, const CheckData *got, const CheckData *wanted,
                                 double slack);
 
+/* TF32 keeps 10 bits of each factor's mantissa, and only the ops that multiply matrices use it. */
+enum { CHECK_TF32_SLACK = 500 };
+bool check_may_use_tf32(const CheckCase *c);
+
 /* Packs and launches the case again and again for about `seconds`, and gives the least time. */
 MUST_CHECK Status check_time(Stream *stream, const CheckCase *c, const CheckData *data,
                              double seconds, double *least, const char **kernel_name);

@@ -34,6 +34,11 @@ OpSpec check_spec(const CheckCase *c) {
                     c->outputs.count, c->inputs.layouts, c->outputs.layouts};
 }
 
+bool check_may_use_tf32(const CheckCase *c) {
+    return c->kind == OP_MATMUL || c->kind == OP_CONV || c->kind == OP_CONV_GRAD_INPUT ||
+           c->kind == OP_CONV_GRAD_FILTER;
+}
+
 /* `values` may be NULL. */
 static Status add_buffer(Run *run, Buffer buffer, const double *values, char **start) {
     Device *device = run->stream->device;

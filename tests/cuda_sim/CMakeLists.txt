@@ -18,8 +18,14 @@ target_compile_definitions(fitd_cuda_sim PRIVATE
   CUDNN_LIBRARY="${CUDNN_LIBRARY}" CARDS_DIRECTORY="${CMAKE_CURRENT_SOURCE_DIR}/cards")
 # -O1 builds in half the time. Fibers jump between stacks, which a shadow stack would not follow.
 target_compile_options(fitd_cuda_sim PRIVATE -O1 -g1 -fno-strict-aliasing -fcf-protection=none
-  -Wno-shadow -Wno-unknown-pragmas -Wno-missing-field-initializers
-  $<$<BOOL:${FITD_SANITIZE}>:--param=asan-use-after-return=0>)
+  -Wno-shadow -Wno-unknown-pragmas -Wno-missing-field-initializers --param=asan-use-after-return=0)
 target_link_options(fitd_cuda_sim PRIVATE LINKER:--no-undefined)
 set_target_properties(fitd_cuda_sim PROPERTIES CXX_STANDARD 20 CXX_VISIBILITY_PRESET hidden
   CXX_SCAN_FOR_MODULES OFF LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/unit)
+
+fitd_unit_tests(kernels_cuda kernels_check reference)
+add_dependencies(test_cuda_ops fitd_cuda_sim)
+target_compile_definitions(test_cuda_ops PRIVATE MODULE_PATH="$<TARGET_FILE:fitd_cuda_sim>")
+add_test(NAME test_cuda_ops_reverse_a100 COMMAND test_cuda_ops)
+set_tests_properties(test_cuda_ops_reverse_a100 PROPERTIES
+  ENVIRONMENT "CUDA_SIM_ORDER=reverse;CUDA_SIM_CARD=a100")
