@@ -96,6 +96,7 @@ static void forget(Descriptor *descriptor) {
 
 /* A plan, with all that it was made from, since cuDNN does not say which of that it has copied. */
 typedef struct {
+    Gpu *gpu;
     Descriptor tensors[TENSOR_COUNT], convolution, operation, graph, heuristics, configuration;
     Descriptor plan;
     int64_t workspace_bytes; /* at the start of scratch memory */
@@ -247,7 +248,8 @@ static Status conv_prepare(Stream *stream, Kernel *kernel) {
     Conv *conv = kernel->prepared = calloc(1, sizeof *conv);
     if (!conv) return status_out_of_memory();
     Status status = OK;
-    pthread_mutex_lock(&gpu_of(stream)->lock);
+    conv->gpu = gpu_of(stream);
+    pthread_mutex_lock(&conv->gpu->lock);
     TRY(describe_graph(stream, &kernel->spec, conv));
     status = choose_engine(stream, conv, CUDNN_HEUR_MODE_A);
     if (status) {
@@ -265,13 +267,14 @@ static Status conv_prepare(Stream *stream, Kernel *kernel) {
     else
         kernel->packed_bytes = tensor_bytes(&kernel->spec, W);
 done:
-    pthread_mutex_unlock(&gpu_of(stream)->lock);
+    pthread_mutex_unlock(&conv->gpu->lock);
     return status;
 }
 
 static void conv_destroy(Kernel *kernel) {
     Conv *conv = kernel->prepared;
     if (!conv) return;
+    pthread_mutex_lock(&conv->gpu->lock); /* An engine may own a cuBLASLt handle. */
     forget(&conv->plan);
     forget(&conv->configuration);
     forget(&conv->heuristics);
@@ -279,6 +282,7 @@ static void conv_destroy(Kernel *kernel) {
     forget(&conv->operation);
     forget(&conv->convolution);
     for (Tensor t = X; t < TENSOR_COUNT; t++) forget(&conv->tensors[t]);
+    pthread_mutex_unlock(&conv->gpu->lock);
     free(conv);
 }
 

@@ -6,6 +6,7 @@
  * describe. */
 #include <cudnn_graph.h>
 #include <dlfcn.h>
+#include <sanitizer/lsan_interface.h>
 
 #include <algorithm>
 #include <array>
@@ -35,7 +36,17 @@ void *real_function(const char *name) {
     return function;
 }
 
-#define REAL(function, ...) ((decltype(&function))real_function(#function))(__VA_ARGS__)
+/* With no device, cuDNN leaks the cuBLASLt handles that it fails to make. The caller's own leaks of
+ * descriptors are found by `cudnnDestroy`. */
+template <class Result, class... Parameters, class... Arguments>
+Result call_real(Result (*)(Parameters...), const char *name, Arguments... arguments) {
+#ifdef __SANITIZE_ADDRESS__
+    const __lsan::ScopedDisabler unwatched;
+#endif
+    return ((Result (*)(Parameters...))real_function(name))(arguments...);
+}
+
+#define REAL(function, ...) call_real(function, #function, __VA_ARGS__)
 #define MUST(function, ...) REQUIRE(!REAL(function, __VA_ARGS__), "the real " #function " fails")
 
 Descriptor describe_card() {
@@ -75,6 +86,8 @@ struct Record {
 };
 
 std::map<Descriptor, Record> &records = *new std::map<Descriptor, Record>;
+
+int handle_count;
 
 Record &record_of(Descriptor descriptor) {
     REQUIRE(records.contains(descriptor), "a cuDNN descriptor is used after it was destroyed");
@@ -252,6 +265,7 @@ cudnnStatus_t cudnnCreate(cudnnHandle_t *handle) {
     const auto held = lock();
     require_no_capture("cudnnCreate");
     trace("handle");
+    handle_count++;
     *handle = new cudnnContext{current_gpu(), nullptr};
     return CUDNN_STATUS_SUCCESS;
 }
@@ -259,6 +273,7 @@ cudnnStatus_t cudnnCreate(cudnnHandle_t *handle) {
 cudnnStatus_t cudnnDestroy(cudnnHandle_t handle) {
     const auto held = lock();
     require_no_capture("cudnnDestroy");
+    REQUIRE(--handle_count || records.empty(), "cuDNN descriptors outlive the last handle");
     delete handle;
     return CUDNN_STATUS_SUCCESS;
 }
