@@ -20,6 +20,10 @@ dependencies:
   - hdf5=*=nompi*
   - openssl
   - zlib
+  - libjpeg-turbo
+  - libpng
+  - libwebp-base
+  - libutf8proc
   # Checks
   - cmocka
   - clang-tools=20
