@@ -1,0 +1,238 @@
+#include "engine/data/file.h"
+
+#include <assert.h>
+#include <endian.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/checked.h"
+
+static_assert(BYTE_ORDER == LITTLE_ENDIAN, "files are mapped as they are");
+
+enum { VERSION = 1, ALIGNMENT = 256 };
+
+typedef struct {
+    char magic[8];
+    uint32_t version, description_bytes;
+} Header;
+
+static const char magic[] = "fitddata";
+
+const HostTensor *dataset_tensor(const Dataset *dataset, int index) {
+    return index < dataset->x.count ? &dataset->x.tensors[index]
+                                    : &dataset->y.tensors[index - dataset->x.count];
+}
+
+int64_t host_tensor_bytes(const HostTensor *tensor) {
+    return shape_elements(tensor->shape) * dtype_size(tensor->dtype);
+}
+
+static Status check_tensor(Columns columns, int index, int64_t rows, int64_t *total) {
+    const HostTensor *tensor = &columns.tensors[index];
+    const Shape shape = tensor->shape;
+    if (strlen(tensor->name) > DATASET_MAX_NAME)
+        return INVALID("its name is longer than %d bytes", DATASET_MAX_NAME);
+    for (int i = 0; *tensor->name && i < index; i++)
+        if (strcmp(columns.tensors[i].name, tensor->name) == 0)
+            return INVALID("the name \"%s\" is used twice", tensor->name);
+    if (shape.rank == 0) return INVALID("it needs a shape, whose first size counts its rows");
+    for (int i = 0; i < shape.rank; i++)
+        if (shape.dims[i] < 1)
+            return INVALID("every size of its shape must be positive, and one is %" PRId64,
+                           shape.dims[i]);
+    if (shape.dims[0] > INT32_MAX)
+        return INVALID("it has %" PRId64 " rows, and the limit is %d", shape.dims[0], INT32_MAX);
+    if (shape.dims[0] != rows)
+        return INVALID("it has %" PRId64 " rows, and x[0] has %" PRId64, shape.dims[0], rows);
+    int64_t bytes;
+    if (!shape_checked_bytes(shape, tensor->dtype, &bytes) || !checked_add(*total, bytes, total))
+        return INVALID("its shape %s is too large", shape_text(shape).text);
+    return OK;
+}
+
+Status dataset_check(Dataset *dataset, int64_t *bytes) {
+    Status status = OK;
+    if (dataset->x.count == 0) return INVALID("the data has no input tensor x");
+    dataset->rows = dataset->x.tensors[0].shape.dims[0];
+    *bytes = 0;
+    for (int i = 0; i < dataset->x.count; i++)
+        TRY(status_context(check_tensor(dataset->x, i, dataset->rows, bytes), "x[%d]", i));
+    for (int i = 0; i < dataset->y.count; i++)
+        TRY(status_context(check_tensor(dataset->y, i, dataset->rows, bytes), "y[%d]", i));
+done:
+    return status;
+}
+
+Status elements_check(DType dtype, const void *bytes, int64_t count) {
+    const uint8_t *elements = bytes;
+    for (int64_t i = 0; dtype == DTYPE_BOOL && i < count; i++)
+        if (elements[i] > 1) return INVALID("a bool must be 0 or 1, not %d", elements[i]);
+    return OK;
+}
+
+/* Writing. jansson's functions take NULL for a part that could not be made, and then fail too. */
+
+static json_t *appended(json_t *array, json_t *item) {
+    if (json_array_append_new(array, item) == 0) return array;
+    json_decref(array);
+    return NULL;
+}
+
+static json_t *columns_to_json(Columns columns) {
+    json_t *list = json_array();
+    for (int i = 0; i < columns.count; i++) {
+        const HostTensor *tensor = &columns.tensors[i];
+        json_t *shape = json_array();
+        for (int k = 0; k < tensor->shape.rank; k++)
+            shape = appended(shape, json_integer(tensor->shape.dims[k]));
+        list = appended(list, json_pack("{ss ss so}", "name", tensor->name, "dtype",
+                                        dtype_name(tensor->dtype), "shape", shape));
+    }
+    return list;
+}
+
+static Status put(DatasetWriter *writer, const void *bytes, int64_t count) {
+    writer->position += count;
+    return writer->sink(writer->context, bytes, count);
+}
+
+Status dataset_writer_start(DatasetWriter *writer, const Dataset *dataset, ByteSink *sink,
+                            void *context) {
+    Status status = OK;
+    *writer = (DatasetWriter){.dataset = dataset, .sink = sink, .context = context};
+    json_t *json =
+        json_pack("{so so}", "x", columns_to_json(dataset->x), "y", columns_to_json(dataset->y));
+    char *description = json_dumps(json, JSON_COMPACT);
+    TRY(allocated(description));
+    Header header = {.version = VERSION, .description_bytes = (uint32_t)strlen(description)};
+    memcpy(header.magic, magic, sizeof header.magic);
+    TRY(put(writer, &header, sizeof header));
+    TRY(put(writer, description, header.description_bytes));
+done:
+    free(description);
+    json_decref(json);
+    return status;
+}
+
+Status dataset_writer_append(DatasetWriter *writer, const void *bytes, int64_t count) {
+    static const char padding[ALIGNMENT];
+    Status status = OK;
+    const Dataset *dataset = writer->dataset;
+    for (const char *at = bytes; count > 0;) {
+        if (writer->left == 0) {
+            assert(writer->next < dataset->x.count + dataset->y.count);
+            writer->left = host_tensor_bytes(dataset_tensor(dataset, writer->next++));
+            TRY(put(writer, padding, round_up(writer->position, ALIGNMENT) - writer->position));
+        }
+        int64_t piece = min_i64(count, writer->left);
+        TRY(elements_check(dataset_tensor(dataset, writer->next - 1)->dtype, at, piece));
+        TRY(put(writer, at, piece));
+        writer->left -= piece;
+        count -= piece;
+        at += piece;
+    }
+done:
+    return status;
+}
+
+Status dataset_write(const Dataset *dataset, ByteSink *sink, void *context) {
+    DatasetWriter writer;
+    Status status = dataset_writer_start(&writer, dataset, sink, context);
+    for (int i = 0; !status && i < dataset->x.count + dataset->y.count; i++) {
+        const HostTensor *tensor = dataset_tensor(dataset, i);
+        status = dataset_writer_append(&writer, tensor->data, host_tensor_bytes(tensor));
+    }
+    return status;
+}
+
+/* Reading */
+
+static Status damaged(void) {
+    return status_new(STATUS_DATA_LOSS, "the dataset's file is damaged");
+}
+
+/* `position` moves past each tensor. */
+static Status read_columns(DatasetFile *file, json_t *list, int64_t *position, Columns *columns) {
+    if (!json_is_array(list) || json_array_size(list) > DATASET_MAX_TENSORS) return damaged();
+    HostTensor *tensors = ARENA_NEW(&file->arena, HostTensor, json_array_size(list));
+    if (!tensors) return status_out_of_memory();
+    *columns = (Columns){tensors, (int)json_array_size(list)};
+    for (int i = 0; i < columns->count; i++) {
+        HostTensor *tensor = &tensors[i];
+        const char *name, *dtype;
+        json_t *shape;
+        if (json_unpack(json_array_get(list, (size_t)i), "{ss ss so}", "name", &name, "dtype",
+                        &dtype, "shape", &shape) != 0 ||
+            !dtype_from_name(dtype, &tensor->dtype) || json_array_size(shape) > MAX_RANK)
+            return damaged();
+        tensor->shape.rank = (int)json_array_size(shape);
+        for (int k = 0; k < tensor->shape.rank; k++)
+            tensor->shape.dims[k] = json_integer_value(json_array_get(shape, (size_t)k));
+        int64_t start = round_up(*position, ALIGNMENT), bytes;
+        if (!shape_checked_bytes(tensor->shape, tensor->dtype, &bytes) ||
+            bytes > (int64_t)file->mapped_bytes - start)
+            return damaged();
+        *position = start + bytes;
+        tensor->data = (char *)file->mapping + start;
+        tensor->name = arena_printf(&file->arena, "%s", name);
+        if (!tensor->name) return status_out_of_memory();
+    }
+    return OK;
+}
+
+static Status read_mapping(DatasetFile *file) {
+    Status status = OK;
+    const Header *header = file->mapping;
+    if (memcmp(header->magic, magic, sizeof header->magic) != 0) return damaged();
+    if (header->version != VERSION)
+        return status_new(STATUS_FAILED_PRECONDITION,
+                          "the dataset's file has version %" PRIu32 ", and this server reads %d",
+                          header->version, VERSION);
+    if (header->description_bytes > file->mapped_bytes - sizeof *header) return damaged();
+    json_t *json = json_loadb((const char *)(header + 1), header->description_bytes, 0, NULL);
+    int64_t position = (int64_t)sizeof *header + header->description_bytes, bytes;
+    TRY(read_columns(file, json_object_get(json, "x"), &position, &file->dataset.x));
+    TRY(read_columns(file, json_object_get(json, "y"), &position, &file->dataset.y));
+    Status invalid = dataset_check(&file->dataset, &bytes);
+    if (invalid || position != (int64_t)file->mapped_bytes) status = damaged();
+    status_free(invalid);
+done:
+    json_decref(json);
+    return status;
+}
+
+Status dataset_file_open(const char *path, DatasetFile **opened) {
+    Status status = OK;
+    struct stat info = {0};
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    *opened = NULL;
+    if (descriptor < 0) return status_from_errno("cannot open the dataset");
+    DatasetFile *file = calloc(1, sizeof *file);
+    TRY(allocated(file));
+    if (fstat(descriptor, &info) != 0) TRY(status_from_errno("cannot read the dataset"));
+    if (info.st_size < (off_t)sizeof(Header)) TRY(damaged());
+    void *mapping = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
+    if (mapping == MAP_FAILED) TRY(status_from_errno("cannot map the dataset"));
+    file->mapping = mapping;
+    file->mapped_bytes = (size_t)info.st_size;
+    TRY(read_mapping(file));
+    *opened = file;
+    file = NULL;
+done:
+    close(descriptor);
+    dataset_file_close(file);
+    return status;
+}
+
+void dataset_file_close(DatasetFile *file) {
+    if (!file) return;
+    if (file->mapping) munmap(file->mapping, file->mapped_bytes);
+    arena_clear(&file->arena);
+    free(file);
+}

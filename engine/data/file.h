@@ -1,0 +1,61 @@
+/* A dataset as one file, which is written front to back and read by mapping it.
+ *
+ *     8 bytes   "fitddata"
+ *     4 bytes   the version, little-endian
+ *     4 bytes   the size of the description, little-endian
+ *     JSON      {"x":[{"name":"","dtype":"uint8","shape":[60000,28,28]}],"y":[...]}
+ *     tensors   x, then y, each row-major and little-endian, at the next multiple of 256 bytes
+ *
+ * The same dataset always gives the same bytes. */
+#ifndef ENGINE_DATA_FILE_H
+#define ENGINE_DATA_FILE_H
+
+#include "common/arena.h"
+#include "engine/data/dataset.h"
+
+enum { DATASET_MAX_TENSORS = 1024, DATASET_MAX_NAME = 256 };
+
+/* Checks that the tensors' names, types and shapes make a Dataset, and sets its `rows`. `bytes` is
+ * the size of all the elements, which are not read. */
+MUST_CHECK Status dataset_check(Dataset *dataset, int64_t *bytes);
+
+/* Counts through x, then y. */
+const HostTensor *dataset_tensor(const Dataset *dataset, int index);
+int64_t host_tensor_bytes(const HostTensor *tensor);
+
+/* Checks `count` bytes of a tensor's elements: not every byte is a bool. */
+MUST_CHECK Status elements_check(DType dtype, const void *bytes, int64_t count);
+
+typedef Status ByteSink(void *context, const void *bytes, int64_t count);
+
+/* It holds nothing that must be freed. */
+typedef struct {
+    const Dataset *dataset;
+    ByteSink *sink;
+    void *context;
+    int64_t position; /* in the file */
+    int next;         /* the tensor after the one being written */
+    int64_t left;     /* of the one being written */
+} DatasetWriter;
+
+/* Writes all that comes before the elements, for a checked dataset that outlives the writer. */
+MUST_CHECK Status dataset_writer_start(DatasetWriter *writer, const Dataset *dataset,
+                                       ByteSink *sink, void *context);
+/* Takes the elements of all tensors in order, in pieces of any size, up to their total. */
+MUST_CHECK Status dataset_writer_append(DatasetWriter *writer, const void *bytes, int64_t count);
+
+/* Both of the above, for a checked dataset that is in memory. */
+MUST_CHECK Status dataset_write(const Dataset *dataset, ByteSink *sink, void *context);
+
+typedef struct {
+    Dataset dataset;
+    Arena arena;
+    void *mapping;
+    size_t mapped_bytes;
+} DatasetFile;
+
+/* The dataset stays readable until it is closed, even if the file is deleted. */
+MUST_CHECK Status dataset_file_open(const char *path, DatasetFile **file);
+void dataset_file_close(DatasetFile *file);
+
+#endif

@@ -1,0 +1,154 @@
+#include "server/flags.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/checked.h"
+
+typedef enum {
+    TEXT,
+    CHOICE, /* `argument` lists the choices */
+    COUNT,
+    SIZE,
+    SWITCH,
+    ACTION, /* a switch with no environment variable */
+} FlagType;
+
+typedef struct {
+    const char *field; /* the flag has dashes for its underscores */
+    size_t offset;
+    FlagType type;
+    const char *argument, *fallback, *help;
+    int64_t least, most;
+} Flag;
+
+#define FLAG(name, kind, shown, value, ...)                                                        \
+    {#name, offsetof(Flags, name), kind, shown, value, .help = __VA_ARGS__}
+
+static const Flag table[] = {
+    FLAG(listen, TEXT, "HOST:PORT", "127.0.0.1:50051", "Where to serve; port 0 picks a free one"),
+    FLAG(insecure, SWITCH, "", NULL, "Allow an address that other machines can reach"),
+    FLAG(data_dir, TEXT, "DIR", "fitd-data", "Where jobs, models and datasets are kept"),
+    FLAG(device, CHOICE, "auto|cpu|cuda", "auto", "What runs the jobs"),
+    FLAG(cpu_isa, CHOICE, "auto|baseline|avx2|avx512", "auto", "The CPU kernels' instruction set"),
+    FLAG(workers, COUNT, "N", NULL, "Jobs that can run at once (default: one for each core)", 1,
+         1024),
+    FLAG(memory_limit, SIZE, "SIZE", NULL,
+         "Memory for all jobs together (default: 80% of the machine or its cgroup)", 1, INT64_MAX),
+    FLAG(log_level, CHOICE, "debug|info|warning|error", "info", "The least that is logged"),
+    FLAG(temporary_ttl, COUNT, "SECONDS", "86400", "How long a temporary upload is kept", 1,
+         INT32_MAX),
+    FLAG(max_message_size, SIZE, "SIZE", "64M", "Limit on a request or a response", 2 << 20,
+         1 << 30),
+    FLAG(max_upload_size, SIZE, "SIZE", "1T", "Limit on an upload", 1, INT64_C(1) << 60),
+    FLAG(max_json_size, SIZE, "SIZE", "32M", "Limit on a model's JSON", 1, 1 << 30),
+    FLAG(max_json_depth, COUNT, "N", "128", "Limit on the nesting of a model's JSON", 1, 1024),
+    FLAG(max_nodes, COUNT, "N", "100000", "Limit on a model's layer calls", 1, INT32_MAX),
+    FLAG(max_weights_size, SIZE, "SIZE", "16G", "Limit on a model's weights, unpacked", 1,
+         INT64_C(1) << 50),
+    FLAG(max_jobs, COUNT, "N", "10000", "Limit on queued and running jobs", 1, INT32_MAX),
+    FLAG(max_calls, COUNT, "N", "4096", "Limit on open calls", 1, INT32_MAX),
+    FLAG(help, ACTION, "", NULL, "Print this text"),
+    FLAG(version, ACTION, "", NULL, "Print the version"),
+};
+
+typedef struct {
+    char text[48];
+} Name;
+
+static Name option_name(const Flag *flag) {
+    Name name;
+    snprintf(name.text, sizeof name.text, "--%s", flag->field);
+    for (char *c = name.text; (c = strchr(c, '_'));) *c = '-';
+    return name;
+}
+
+static Name variable_name(const Flag *flag) {
+    Name name;
+    snprintf(name.text, sizeof name.text, "FITD_%s", flag->field);
+    for (char *c = name.text; *c; c++) *c = (char)toupper(*c);
+    return name;
+}
+
+static bool is_among(const char *word, const char *choices) {
+    for (size_t length; (length = strcspn(choices, "|")); choices += length + !!choices[length])
+        if (strlen(word) == length && strncmp(word, choices, length) == 0) return true;
+    return false;
+}
+
+static Status parse_number(const Flag *flag, const char *text, int64_t *number) {
+    static const char units[] = "KMGT";
+    char *rest;
+    errno = 0;
+    *number = strtoll(text, &rest, 10);
+    bool fits = errno == 0;
+    const char *unit =
+        flag->type == SIZE && *rest ? strchr(units, toupper((unsigned char)*rest)) : NULL;
+    if (!isdigit((unsigned char)*text) || rest[unit != NULL])
+        return INVALID("\"%s\" is not %s", text,
+                       flag->type == SIZE ? "a size, like 512M or 8G" : "a whole number");
+    if (unit) fits = fits && checked_mul(*number, INT64_C(1024) << 10 * (unit - units), number);
+    if (fits && *number >= flag->least && *number <= flag->most) return OK;
+    return INVALID("%s is not from %" PRId64 " to %" PRId64, text, flag->least, flag->most);
+}
+
+static Status set(Flags *flags, const Flag *flag, const char *text) {
+    void *field = (char *)flags + flag->offset;
+    if (!*text) return INVALID("it needs a value");
+    if (flag->type == COUNT || flag->type == SIZE) return parse_number(flag, text, field);
+    if (flag->type == SWITCH || flag->type == ACTION) {
+        *(bool *)field = is_among(text, "1|true");
+        return is_among(text, "0|1|false|true") ? OK : INVALID("\"%s\" is not true or false", text);
+    }
+    if (flag->type == CHOICE && !is_among(text, flag->argument))
+        return INVALID("\"%s\" is not one of %s", text, flag->argument);
+    *(const char **)field = text;
+    return OK;
+}
+
+static const Flag *find(const char *option, size_t length) {
+    for (const Flag *flag = table; flag < table + COUNT_OF(table); flag++) {
+        Name name = option_name(flag);
+        if (strlen(name.text) == length && strncmp(name.text, option, length) == 0) return flag;
+    }
+    return NULL;
+}
+
+Status flags_parse(char *const *arguments, Flags *flags) {
+    Status status = OK;
+    bool given[COUNT_OF(table)] = {false};
+    *flags = (Flags){0};
+    for (; *arguments; arguments++) {
+        const char *option = *arguments, *equals = strchr(option, '=');
+        const Flag *flag = find(option, strcspn(option, "="));
+        if (!flag) return INVALID("there is no option %s", option);
+        const char *value = equals ? equals + 1 : "true";
+        if (!equals && *flag->argument) value = arguments[1] ? *++arguments : "";
+        TRY(status_context(set(flags, flag, value), "%s", option_name(flag).text));
+        given[flag - table] = true;
+    }
+    for (const Flag *flag = table; flag < table + COUNT_OF(table); flag++) {
+        if (given[flag - table] || flag->type == ACTION) continue;
+        const char *value = getenv(variable_name(flag).text);
+        if (!value || !*value) value = flag->fallback;
+        if (value) TRY(status_context(set(flags, flag, value), "%s", variable_name(flag).text));
+    }
+done:
+    return status;
+}
+
+void flags_print_help(FILE *out) {
+    fputs("Usage: fitd [OPTION]...\n\nTrains and serves Keras models over gRPC.\n\n", out);
+    for (const Flag *flag = table; flag < table + COUNT_OF(table); flag++) {
+        fprintf(out, "  %s%s%s\n      %s", option_name(flag).text, *flag->argument ? " " : "",
+                flag->argument, flag->help);
+        if (flag->fallback) fprintf(out, " (default: %s)", flag->fallback);
+        fputc('\n', out);
+    }
+    fputs("\nEach setting is also an environment variable: --data-dir is FITD_DATA_DIR.\n"
+          "A SIZE is in bytes, or has K, M, G or T for a power of 1024.\n",
+          out);
+}

@@ -1,0 +1,24 @@
+/* The server's settings, from its command line and its environment. Plain values, whose strings
+ * point into those two. */
+#ifndef SERVER_FLAGS_H
+#define SERVER_FLAGS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+
+#include "common/status.h"
+
+typedef struct {
+    const char *listen, *data_dir, *device, *cpu_isa, *log_level;
+    int64_t workers, memory_limit, temporary_ttl;
+    int64_t max_message_size, max_upload_size, max_json_size, max_weights_size;
+    int64_t max_json_depth, max_nodes, max_jobs, max_calls;
+    bool insecure, help, version;
+} Flags;
+
+/* A flag wins over its environment variable. `arguments` ends in NULL, and has no program name. */
+MUST_CHECK Status flags_parse(char *const *arguments, Flags *flags);
+void flags_print_help(FILE *out);
+
+#endif

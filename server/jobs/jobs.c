@@ -1,0 +1,536 @@
+#include "server/jobs/jobs.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+
+#include "server/rpc/message.h"
+
+/* Batch events use up numbers without a word to the disk. So each restart begins a new range, which
+ * would last more than a year at 30,000 events a second. */
+#define SEQUENCES_PER_START INT64_C(1000000000000)
+
+/* An unfinished job. Whoever queues it makes its first events, and the pool's workers the rest. */
+typedef struct Run {
+    Jobs *jobs;
+    Journal *journal;
+    char id[17];
+    int64_t epochs; /* that have their event */
+
+    /* Under the lock of `jobs`: */
+    LIST_ENTRY(Run) link;
+    uint64_t ticket;
+    bool queued, cancelled;
+
+    /* From `open_run` on: */
+    Arena arena;
+    Recipe recipe;
+    OpenData data;
+    JobListener listener;
+    Status failure; /* to store an event */
+
+    char owner[];
+} Run;
+
+struct Jobs {
+    JobsOptions options;
+    pthread_mutex_t lock;
+    Pool *pool; /* NULL once it has stopped */
+    LIST_HEAD(, Run) runs;
+    int64_t run_count;
+};
+
+Status random_bytes(void *bytes, size_t count) {
+    if (getrandom(bytes, count, 0) == (ssize_t)count) return OK;
+    return status_from_errno("cannot get random bytes");
+}
+
+static Status stopping(void) {
+    return status_new(STATUS_UNAVAILABLE, "the server is stopping");
+}
+
+/* Under the lock. */
+static Run *find_run(Jobs *jobs, const char *id) {
+    Run *run = LIST_FIRST(&jobs->runs);
+    while (run && strcmp(run->id, id) != 0) run = LIST_NEXT(run, link);
+    return run;
+}
+
+/* Under the lock. */
+static void cancel_run(Run *run) {
+    run->cancelled = true;
+    if (run->queued && run->jobs->pool) pool_cancel(run->jobs->pool, run->ticket);
+}
+
+/* A run is listed before its job is stored, so whoever finds the job also finds its journal. */
+static Status run_create(Jobs *jobs, const UnfinishedJob *job, Run **created) {
+    Run *run = calloc(1, sizeof *run + strlen(job->owner) + 1);
+    if (!run) return status_out_of_memory();
+    run->jobs = jobs;
+    run->epochs = job->epochs;
+    snprintf(run->id, sizeof run->id, "%s", job->id);
+    memcpy(run->owner, job->owner, strlen(job->owner));
+    Status status = journal_create(run->id, job->restarts * SEQUENCES_PER_START, &run->journal);
+    if (status) {
+        free(run);
+        return status;
+    }
+    pthread_mutex_lock(&jobs->lock);
+    LIST_INSERT_HEAD(&jobs->runs, run, link);
+    jobs->run_count++;
+    pthread_mutex_unlock(&jobs->lock);
+    *created = run;
+    return OK;
+}
+
+static void run_destroy(Run *run) {
+    if (!run) return;
+    pthread_mutex_lock(&run->jobs->lock);
+    LIST_REMOVE(run, link);
+    run->jobs->run_count--;
+    pthread_mutex_unlock(&run->jobs->lock);
+    journal_end(run->journal);
+    journal_release(run->journal);
+    open_data_release(&run->data);
+    arena_clear(&run->arena);
+    status_free(run->failure);
+    free(run);
+}
+
+/* Events */
+
+static Status load_info(const Run *run, Arena *arena, Fitd__V1__Job **info) {
+    Status status =
+        store_get(run->jobs->options.store, TABLE_JOBS, run->owner, run->id, arena, (void *)info);
+    return status ? status : journal_progress(run->journal, arena, &(*info)->progress);
+}
+
+static Status record(Run *run, const Fitd__V1__Event *event, JobChange change) {
+    change.owner = run->owner;
+    change.event = event;
+    Status status = store_job_change(run->jobs->options.store, &change);
+    if (!status) journal_announce(run->journal, event);
+    return status;
+}
+
+static Status record_state(Run *run, Fitd__V1__Job *info, JobChange change) {
+    Google__Protobuf__Timestamp now = timestamp_now();
+    Fitd__V1__Event event = journal_new_event(run->journal, &now);
+    Fitd__V1__StateEvent state = FITD__V1__STATE_EVENT__INIT;
+    event.kind_case = FITD__V1__EVENT__KIND_STATE;
+    event.state = &state;
+    change.info = state.job = info;
+    return record(run, &event, change);
+}
+
+static Status record_log(Run *run, LogLevel level, const char *line) {
+    Arena arena = {0};
+    Google__Protobuf__Timestamp now = timestamp_now();
+    Fitd__V1__Event event = journal_new_event(run->journal, &now);
+    Fitd__V1__LogEvent log = FITD__V1__LOG_EVENT__INIT;
+    log.level = (Fitd__V1__LogLevel)(FITD__V1__LOG_LEVEL__LOG_LEVEL_DEBUG + level - LOG_DEBUG);
+    log.message = utf8_clean(line, TEXT_LIMIT, &arena);
+    event.kind_case = FITD__V1__EVENT__KIND_LOG;
+    event.log = &log;
+    log_printf(run->jobs->options.logger, level, "job %s: %s", run->id, line);
+    Status status = log.message ? record(run, &event, (JobChange){0}) : status_out_of_memory();
+    arena_clear(&arena);
+    return status;
+}
+
+/* A job whose history cannot be stored is stopped, and fails with the first such error. */
+static void require(Run *run, Status status) {
+    if (!status || run->failure) {
+        status_free(status);
+        return;
+    }
+    run->failure = status_context(status, "cannot store the job's events");
+    pthread_mutex_lock(&run->jobs->lock);
+    cancel_run(run);
+    pthread_mutex_unlock(&run->jobs->lock);
+}
+
+static void on_log(void *run, LogLevel level, const char *line) {
+    require(run, record_log(run, level, line));
+}
+
+static void on_batch(void *context, const Progress *progress) {
+    const Run *run = context;
+    journal_batch(run->journal, progress);
+}
+
+static void on_started(void *context, const JobOptions *options, const Device *device) {
+    Run *run = context;
+    Status status = OK;
+    Arena arena = {0};
+    Fitd__V1__Job *info = NULL;
+    Google__Protobuf__Timestamp now = timestamp_now();
+    Fitd__V1__ExecutionOptions execution = FITD__V1__EXECUTION_OPTIONS__INIT;
+    execution.seed_option_case = FITD__V1__EXECUTION_OPTIONS__SEED_OPTION_SEED;
+    execution.seed = options->seed;
+    execution.steps_per_execution = options->steps_per_execution;
+    execution.unrolled_steps_per_execution = options->unrolled_steps_per_execution;
+    execution.threads = (int32_t)options->threads;
+
+    JobChange change = {0};
+    run->recipe.options = *options;
+    TRY(recipe_to_json(&run->recipe, &arena, &change.description));
+    TRY(load_info(run, &arena, &info));
+    info->state = FITD__V1__JOB_STATE__JOB_STATE_RUNNING;
+    info->execution = &execution;
+    info->device = (char *)device->name;
+    if (!info->start_time) info->start_time = &now;
+    TRY(record_state(run, info, change));
+done:
+    arena_clear(&arena);
+    require(run, status);
+}
+
+static void on_epoch(void *context, const Progress *progress) {
+    Run *run = context;
+    if (progress->epoch < run->epochs || run->failure) return; /* a history has no repeat or gap */
+    Status status = OK;
+    Arena arena = {0};
+    Fitd__V1__Job *info = NULL;
+    Fitd__V1__EpochEvent epoch = FITD__V1__EPOCH_EVENT__INIT;
+    epoch.epoch = progress->epoch;
+    epoch.epochs = progress->epochs;
+    epoch.batches = progress->batches;
+    epoch.seconds = progress->seconds;
+    epoch.validation_seconds = progress->validation_seconds;
+    Google__Protobuf__Timestamp now = timestamp_now();
+    Fitd__V1__Event event = journal_new_event(run->journal, &now);
+    event.kind_case = FITD__V1__EVENT__KIND_EPOCH;
+    event.epoch = &epoch;
+
+    TRY(metrics_from_logs(progress, &arena, &epoch.logs, &epoch.n_logs));
+    TRY(load_info(run, &arena, &info));
+    info->logs = epoch.logs;
+    info->n_logs = epoch.n_logs;
+    TRY(record(run, &event, (JobChange){.info = info}));
+done:
+    arena_clear(&arena);
+    require(run, status);
+}
+
+/* In the pool */
+
+static Status open_run(void *context, Job **job) {
+    Run *run = context;
+    const JobsOptions *options = &run->jobs->options;
+    const Files *files = store_files(options->store);
+    Status status = OK;
+    const char *description = NULL;
+    Model *model = NULL;
+    run->listener = (JobListener){run, on_started, on_batch, on_epoch, {on_log, run}};
+    TRY(store_job_description(options->store, run->id, &run->arena, &description));
+    TRY(recipe_from_json(description, &run->arena, &run->recipe));
+    TRY(recipe_open_model(&run->recipe, files, &options->limits, &model));
+    TRY(recipe_make_job(&run->recipe, model, files, &run->listener, &run->data, job));
+done:
+    return status;
+}
+
+static Status export_result(const Run *run, Job *job, Draft **draft) {
+    Status status = OK;
+    Archive *archive = NULL;
+    TRY(job_export(job, &archive));
+    TRY(draft_create(store_files(run->jobs->options.store), 0, draft));
+    TRY(archive_write(archive, (*draft)->path.text));
+    TRY(draft_adopt(*draft));
+    TRY(draft_seal(*draft));
+done:
+    archive_destroy(archive);
+    return status_context(status, "cannot save the trained model");
+}
+
+/* It only reads `outcome`. */
+static Status record_end(Run *run, Status outcome, Draft *result) {
+    Status status = OK;
+    Arena arena = {0};
+    Fitd__V1__Job *info = NULL;
+    Fitd__V1__Error error = FITD__V1__ERROR__INIT;
+    Fitd__V1__Model model = FITD__V1__MODEL__INIT;
+    Google__Protobuf__Timestamp now = timestamp_now();
+    const char *word = outcome ? "cancelled" : "succeeded";
+    TRY(load_info(run, &arena, &info));
+    info->end_time = &now;
+    info->state = outcome ? FITD__V1__JOB_STATE__JOB_STATE_CANCELLED
+                          : FITD__V1__JOB_STATE__JOB_STATE_SUCCEEDED;
+    if (outcome && status_code(outcome) != STATUS_CANCELLED) {
+        word = "failed: ";
+        info->state = FITD__V1__JOB_STATE__JOB_STATE_FAILED;
+        info->error = &error;
+        error.code = (int32_t)status_code(outcome);
+        TRY(allocated(error.message = utf8_clean(status_message(outcome), TEXT_LIMIT, &arena)));
+    }
+    if (result) {
+        info->result_model_id = model.id = result->digest.text;
+        model.name = info->model_name;
+        model.size_bytes = result->bytes;
+        model.create_time = &now;
+    }
+    TRY(record_state(run, info, (JobChange){.result = result, .result_info = &model}));
+    log_printf(run->jobs->options.logger, LOG_INFO, "job %s: %s%s", run->id, word, error.message);
+done:
+    arena_clear(&arena);
+    return status;
+}
+
+static void close_run(void *context, Job *job, Status outcome) {
+    Run *run = context;
+    Draft *result = NULL;
+    if (run->failure) {
+        status_free(outcome);
+        outcome = run->failure;
+        run->failure = OK;
+    }
+    if (!outcome && run->recipe.options.use == USE_FIT) outcome = export_result(run, job, &result);
+    job_destroy(job);
+    if (!outcome) outcome = record_end(run, OK, result);
+    draft_destroy(result); /* before storing a failure, which may need the room */
+
+    /* A job that was only stopped, or whose end cannot be stored, runs again at the next start. */
+    Status status = OK;
+    if (outcome && status_code(outcome) != STATUS_UNAVAILABLE)
+        status = record_end(run, outcome, NULL);
+    if (status)
+        log_printf(run->jobs->options.logger, LOG_ERROR, "job %s: cannot store its end: %s",
+                   run->id, status_message(status));
+    status_free(status);
+    status_free(outcome);
+    run_destroy(run);
+}
+
+/* Takes a stored job's run over. */
+static void queue_run(Run *run) {
+    Jobs *jobs = run->jobs;
+    PoolRequest request = {.context = run, .open = open_run, .close = close_run};
+    pthread_mutex_lock(&jobs->lock); /* the run cannot be destroyed while this is held */
+    Status status = jobs->pool ? pool_submit(jobs->pool, &request, &run->ticket) : stopping();
+    run->queued = !status;
+    if (run->cancelled) cancel_run(run);
+    pthread_mutex_unlock(&jobs->lock);
+    if (status) close_run(run, NULL, status);
+}
+
+/* Submitting */
+
+static Status check_room(Jobs *jobs, int64_t wanted) {
+    pthread_mutex_lock(&jobs->lock);
+    bool stopped = !jobs->pool, full = jobs->run_count + wanted > jobs->options.unfinished_limit;
+    pthread_mutex_unlock(&jobs->lock);
+    if (stopped) return stopping();
+    if (!full) return OK;
+    return status_new(STATUS_RESOURCE_EXHAUSTED,
+                      "the queue is full: its limit is %" PRId64 " unfinished jobs (--max-jobs)",
+                      jobs->options.unfinished_limit);
+}
+
+static Status validate(const Jobs *jobs, const Recipe *recipe, Arena *arena, char **name) {
+    Status status = OK;
+    const Files *files = store_files(jobs->options.store);
+    OpenData data = {0};
+    Model *model = NULL;
+    Job *job = NULL;
+    TRY(recipe_open_model(recipe, files, &jobs->options.limits, &model));
+    *name = utf8_clean(model_name(model), NAME_LIMIT, arena);
+    TRY(recipe_make_job(recipe, model, files, NULL, &data, &job));
+    job_destroy(job);
+    TRY(allocated(*name));
+done:
+    open_data_release(&data);
+    return status;
+}
+
+typedef struct {
+    JobInput items[1 + DATA_COUNT];
+    int count;
+} Inputs;
+
+/* Adds a source to `inputs`. One that came in the request is written to a draft, which `file` then
+ * names. */
+static Status add_input(const Files *files, Inputs *inputs, Table table, const char **file,
+                        const char *json, const Dataset *tensors) {
+    Status status = OK;
+    if (!*file && !json && !tensors) return OK;
+    JobInput *input = &inputs->items[inputs->count++];
+    if (!*file) {
+        TRY(draft_create(files, 0, &input->draft));
+        TRY(json ? draft_write(input->draft, json, (int64_t)strlen(json))
+                 : dataset_write(tensors, draft_write, input->draft));
+        TRY(draft_seal(input->draft));
+        *file = input->draft->digest.text;
+    }
+    input->table = table;
+    input->id = *file;
+done:
+    return status;
+}
+
+static Status store_new_job(Run *run, Recipe recipe, Fitd__V1__Job *info, Arena *arena) {
+    Status status = OK;
+    Store *store = run->jobs->options.store;
+    Inputs inputs = {0};
+    Fitd__V1__StateEvent state = FITD__V1__STATE_EVENT__INIT;
+    Fitd__V1__Event event = journal_new_event(run->journal, info->create_time);
+    event.kind_case = FITD__V1__EVENT__KIND_STATE;
+    event.state = &state;
+    state.job = info;
+    JobChange first = {.owner = run->owner, .event = &event, .info = info};
+
+    TRY(add_input(store_files(store), &inputs, TABLE_MODELS, &recipe.model.file, recipe.model.json,
+                  NULL));
+    for (DataSource *data = recipe.data; data < recipe.data + DATA_COUNT; data++)
+        TRY(add_input(store_files(store), &inputs, TABLE_DATASETS, &data->file, NULL,
+                      data->tensors));
+    TRY(recipe_to_json(&recipe, arena, &first.description));
+    TRY(store_job_add(store, &first, inputs.items, inputs.count));
+    journal_announce(run->journal, &event);
+done:
+    for (int i = 0; i < inputs.count; i++) draft_destroy(inputs.items[i].draft);
+    return status;
+}
+
+Status jobs_submit(Jobs *jobs, const char *owner, const Recipe *recipe, Arena *arena,
+                   Fitd__V1__Job **job, Journal **journal) {
+    Status status = OK;
+    Run *run = NULL;
+    uint64_t id = 0;
+    bool is_fit = recipe->options.use == USE_FIT;
+    Google__Protobuf__Timestamp now = timestamp_now();
+    Fitd__V1__Job info = FITD__V1__JOB__INIT;
+    info.kind = is_fit ? FITD__V1__JOB_KIND__JOB_KIND_FIT : FITD__V1__JOB_KIND__JOB_KIND_EVALUATE;
+    info.state = FITD__V1__JOB_STATE__JOB_STATE_QUEUED;
+    TRY(check_room(jobs, 1));
+    TRY(validate(jobs, recipe, arena, &info.model_name));
+    TRY(random_bytes(&id, sizeof id));
+    TRY(allocated(info.id = arena_printf(arena, "%016" PRIx64, id)));
+    TRY(allocated(info.create_time = arena_copy(arena, &now, sizeof now)));
+    TRY(allocated(*job = arena_copy(arena, &info, sizeof info)));
+
+    TRY(run_create(jobs, &(UnfinishedJob){.owner = owner, .id = info.id}, &run));
+    TRY(check_room(jobs, 0)); /* others may have come during the validation */
+    TRY(store_new_job(run, *recipe, &info, arena));
+    log_printf(jobs->options.logger, LOG_INFO, "job %s: queued to %s \"%s\"", info.id,
+               is_fit ? "fit" : "evaluate", info.model_name);
+    *journal = journal_retain(run->journal);
+    queue_run(run);
+    return OK;
+done:
+    run_destroy(run);
+    return status;
+}
+
+static Status restart_job(Jobs *jobs, const UnfinishedJob *job) {
+    Status status = OK;
+    Arena arena = {0};
+    Run *run = NULL;
+    Fitd__V1__Job *info = NULL;
+    TRY(run_create(jobs, job, &run));
+    if (job->cancelled) {
+        close_run(run, NULL, status_new(STATUS_CANCELLED, "cancelled"));
+        return OK;
+    }
+    TRY(load_info(run, &arena, &info));
+    TRY(record_log(run, LOG_WARNING, "the server restarted, so the job runs from its start"));
+    if (info->state != FITD__V1__JOB_STATE__JOB_STATE_QUEUED) {
+        info->state = FITD__V1__JOB_STATE__JOB_STATE_QUEUED;
+        info->progress = NULL;
+        TRY(record_state(run, info, (JobChange){0}));
+    }
+    queue_run(run);
+    run = NULL;
+done:
+    run_destroy(run);
+    arena_clear(&arena);
+    return status;
+}
+
+Status jobs_restart(Jobs *jobs) {
+    Arena arena = {0};
+    UnfinishedJob *unfinished = NULL;
+    int count = 0;
+    Status status = store_jobs_restart(jobs->options.store, &arena, &unfinished, &count);
+    for (int i = 0; !status && i < count; i++)
+        status = status_context(restart_job(jobs, &unfinished[i]), "job %s", unfinished[i].id);
+    arena_clear(&arena);
+    return status;
+}
+
+/* The rest */
+
+Status jobs_create(const JobsOptions *options, Jobs **created) {
+    Pool *pool = NULL;
+    Status status = pool_create(&options->pool, &pool);
+    if (status) return status;
+    Jobs *jobs = *created = calloc(1, sizeof *jobs);
+    if (!jobs) {
+        pool_destroy(pool);
+        return status_out_of_memory();
+    }
+    jobs->options = *options;
+    jobs->pool = pool;
+    pthread_mutex_init(&jobs->lock, NULL);
+    PoolStats stats = pool_stats(pool);
+    log_printf(options->logger, LOG_INFO, "%d cores, %d workers, %" PRId64 " MiB for jobs",
+               stats.cores, stats.workers, stats.memory_limit >> 20);
+    return OK;
+}
+
+void jobs_stop(Jobs *jobs) {
+    if (!jobs) return;
+    pthread_mutex_lock(&jobs->lock);
+    Pool *pool = jobs->pool;
+    jobs->pool = NULL;
+    pthread_mutex_unlock(&jobs->lock);
+    pool_destroy(pool);
+}
+
+void jobs_destroy(Jobs *jobs) {
+    if (!jobs) return;
+    jobs_stop(jobs);
+    pthread_mutex_destroy(&jobs->lock);
+    free(jobs);
+}
+
+Status jobs_cancel(Jobs *jobs, const char *owner, const char *id) {
+    Status status = store_job_cancel(jobs->options.store, owner, id);
+    pthread_mutex_lock(&jobs->lock);
+    Run *run = find_run(jobs, id);
+    if (run && strcmp(run->owner, owner) == 0) cancel_run(run);
+    pthread_mutex_unlock(&jobs->lock);
+    return status;
+}
+
+Journal *jobs_journal(Jobs *jobs, const char *id) {
+    pthread_mutex_lock(&jobs->lock);
+    Run *run = find_run(jobs, id);
+    Journal *journal = run ? journal_retain(run->journal) : NULL;
+    pthread_mutex_unlock(&jobs->lock);
+    return journal;
+}
+
+Status jobs_add_progress(Jobs *jobs, Fitd__V1__Job *job, Arena *arena) {
+    if (job->state != FITD__V1__JOB_STATE__JOB_STATE_RUNNING) return OK;
+    Journal *journal = jobs_journal(jobs, job->id);
+    Status status = journal ? journal_progress(journal, arena, &job->progress) : OK;
+    journal_release(journal);
+    return status;
+}
+
+Status jobs_pool_submit(Jobs *jobs, const PoolRequest *request, uint64_t *ticket) {
+    pthread_mutex_lock(&jobs->lock);
+    Status status = jobs->pool ? pool_submit(jobs->pool, request, ticket) : stopping();
+    pthread_mutex_unlock(&jobs->lock);
+    return status;
+}
+
+void jobs_pool_cancel(Jobs *jobs, uint64_t ticket) {
+    pthread_mutex_lock(&jobs->lock);
+    if (jobs->pool) pool_cancel(jobs->pool, ticket);
+    pthread_mutex_unlock(&jobs->lock);
+}

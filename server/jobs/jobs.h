@@ -1,0 +1,46 @@
+/* Takes jobs from the store through the pool and back: it queues them, stores their events and
+ * results, and queues the unfinished ones again after a restart. Any thread may call, and whatever
+ * returns a Status may wait for the disk. */
+#ifndef SERVER_JOBS_JOBS_H
+#define SERVER_JOBS_JOBS_H
+
+#include "engine/pool/pool.h"
+#include "server/jobs/journal.h"
+#include "server/jobs/recipe.h"
+
+typedef struct Jobs Jobs;
+
+typedef struct {
+    Store *store;
+    PoolOptions pool;
+    ModelLimits limits;
+    int64_t unfinished_limit;
+    const Logger *logger;
+} JobsOptions;
+
+MUST_CHECK Status jobs_create(const JobsOptions *options, Jobs **jobs);
+/* Once, before any submit. */
+MUST_CHECK Status jobs_restart(Jobs *jobs);
+/* Stops the pool. Unfinished jobs stay in the store, and their journals end. */
+void jobs_stop(Jobs *jobs);
+void jobs_destroy(Jobs *jobs);
+
+/* Checks a fit or an evaluation as far as is possible without computing, stores it with all that
+ * came in the request, and queues it. The caller gets a reference to its journal. */
+MUST_CHECK Status jobs_submit(Jobs *jobs, const char *owner, const Recipe *recipe, Arena *arena,
+                              Fitd__V1__Job **job, Journal **journal);
+MUST_CHECK Status jobs_cancel(Jobs *jobs, const char *owner, const char *id);
+
+/* A new reference, or NULL if no more events will come. It does not check the owner. */
+Journal *jobs_journal(Jobs *jobs, const char *id);
+/* Brings a stored job's `progress` up to date. */
+MUST_CHECK Status jobs_add_progress(Jobs *jobs, Fitd__V1__Job *job, Arena *arena);
+
+/* `pool_submit` and `pool_cancel`, for work that is not stored. They are safe after `jobs_stop`. */
+MUST_CHECK Status jobs_pool_submit(Jobs *jobs, const PoolRequest *request, uint64_t *ticket);
+void jobs_pool_cancel(Jobs *jobs, uint64_t ticket);
+
+/* Fills `bytes` from the system's generator. */
+MUST_CHECK Status random_bytes(void *bytes, size_t count);
+
+#endif

@@ -1,0 +1,88 @@
+#include "server/jobs/recipe.h"
+
+#include <stdlib.h>
+
+Status recipe_to_json(const Recipe *recipe, Arena *arena, const char **text) {
+    const CompileOptions *compile = &recipe->compile;
+    json_t *metrics = json_array();
+    for (int i = 0; metrics && i < compile->metric_count; i++) {
+        if (json_array_append_new(metrics, json_string(compile->metrics[i])) == 0) continue;
+        json_decref(metrics);
+        metrics = NULL;
+    }
+    json_t *json =
+        json_pack("{so s{ss* ss* so} ss ss ss*}", "options", job_options_to_json(&recipe->options),
+                  "compile", "optimizer", compile->optimizer, "loss", compile->loss, "metrics",
+                  metrics, "model", recipe->model.file, "data", recipe->data[DATA_MAIN].file,
+                  "validation_data", recipe->data[DATA_VALIDATION].file);
+    char *dumped = json_dumps(json, JSON_COMPACT);
+    *text = dumped ? arena_printf(arena, "%s", dumped) : NULL;
+    free(dumped);
+    json_decref(json);
+    return allocated(*text);
+}
+
+/* What is absent stays NULL. */
+static Status copy_text(const json_t *json, Arena *arena, const char **text) {
+    if (!json_is_string(json)) return OK;
+    return allocated(*text = arena_printf(arena, "%s", json_string_value(json)));
+}
+
+Status recipe_from_json(const char *text, Arena *arena, Recipe *recipe) {
+    Status status = OK;
+    *recipe = (Recipe){0};
+    json_t *json = json_loads(text, 0, NULL);
+    const json_t *compile = json_object_get(json, "compile");
+    const json_t *metrics = json_object_get(compile, "metrics");
+    const char **names = ARENA_NEW(arena, const char *, json_array_size(metrics));
+    TRY(allocated((const void *)names));
+    for (size_t i = 0; i < json_array_size(metrics); i++)
+        TRY(copy_text(json_array_get(metrics, i), arena, &names[i]));
+    recipe->compile.metrics = names;
+    recipe->compile.metric_count = (int)json_array_size(metrics);
+    TRY(copy_text(json_object_get(compile, "optimizer"), arena, &recipe->compile.optimizer));
+    TRY(copy_text(json_object_get(compile, "loss"), arena, &recipe->compile.loss));
+    TRY(copy_text(json_object_get(json, "model"), arena, &recipe->model.file));
+    TRY(copy_text(json_object_get(json, "data"), arena, &recipe->data[DATA_MAIN].file));
+    TRY(copy_text(json_object_get(json, "validation_data"), arena,
+                  &recipe->data[DATA_VALIDATION].file));
+    TRY(job_options_from_json(json_object_get(json, "options"), &recipe->options));
+    if (!recipe->model.file || !recipe->data[DATA_MAIN].file)
+        status = status_new(STATUS_DATA_LOSS, "the job's stored description is damaged");
+done:
+    json_decref(json);
+    return status;
+}
+
+Status recipe_open_model(const Recipe *recipe, const Files *files, const ModelLimits *limits,
+                         Model **model) {
+    const ModelSource *source = &recipe->model;
+    Archive *archive = NULL;
+    Status status = source->file
+                        ? archive_read(files_path(files, source->file).text, limits, &archive)
+                        : archive_from_json(source->json, limits, &archive);
+    return status ? status : model_create(archive, &recipe->compile, limits, model);
+}
+
+Status recipe_make_job(const Recipe *recipe, Model *model, const Files *files,
+                       const JobListener *listener, OpenData *data, Job **job) {
+    const Dataset *datasets[DATA_COUNT];
+    for (int i = 0; i < DATA_COUNT; i++) {
+        const DataSource *source = &recipe->data[i];
+        datasets[i] = source->tensors;
+        if (!source->file) continue;
+        Status status = dataset_file_open(files_path(files, source->file).text, &data->files[i]);
+        if (status) {
+            model_destroy(model);
+            return status;
+        }
+        datasets[i] = &data->files[i]->dataset;
+    }
+    return job_create(&recipe->options, model, datasets[DATA_MAIN], datasets[DATA_VALIDATION],
+                      listener, job);
+}
+
+void open_data_release(OpenData *data) {
+    for (int i = 0; i < DATA_COUNT; i++) dataset_file_close(data->files[i]);
+    *data = (OpenData){0};
+}

@@ -1,0 +1,129 @@
+/* fitd: puts the server's parts together, waits for a signal, and takes them apart. */
+#include <arpa/inet.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "server/devices.h"
+#include "server/monitor/log.h"
+#include "server/services/services.h"
+
+enum { EXIT_USAGE = 2, HEALTH_INTERVAL_NANOSECONDS = 250 * 1000 * 1000 };
+
+typedef struct {
+    char text[256];
+} Host;
+
+static bool is_loopback(const char *host) {
+    struct in_addr v4;
+    if (inet_pton(AF_INET, host, &v4) == 1) return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
+    return strcmp(host, "localhost") == 0 || strcmp(host, "[::1]") == 0;
+}
+
+static Status check_address(const Flags *flags, Host *host) {
+    const char *address = flags->listen, *colon = strrchr(address, ':');
+    const char *port = colon ? colon + 1 : "";
+    if (!*port || port[strspn(port, "0123456789")] || strtol(port, NULL, 10) > UINT16_MAX ||
+        colon == address || (size_t)(colon - address) >= sizeof host->text)
+        return INVALID("--listen: \"%s\" is not HOST:PORT", address);
+    snprintf(host->text, sizeof host->text, "%.*s", (int)(colon - address), address);
+    if (flags->insecure || is_loopback(host->text)) return OK;
+    return INVALID("%s is not a loopback address, and anyone who reaches it could use the server "
+                   "and read its data; --insecure allows that",
+                   host->text);
+}
+
+/* Returns at a signal, or with the failure of a device. */
+static Status wait_for_end(const sigset_t *signals, const Devices *devices) {
+    const struct timespec interval = {0, HEALTH_INTERVAL_NANOSECONDS};
+    Status status = OK;
+    while (!status && sigtimedwait(signals, NULL, &interval) < 0) status = devices_health(devices);
+    return status;
+}
+
+static Status serve(const Flags *flags, const Host *host, const Logger *logger) {
+    /* Every thread inherits the mask, so only `wait_for_end` takes these signals. */
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGINT);
+    sigaddset(&signals, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &signals, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN); /* a file size limit then fails one write, as a full disk does */
+
+    Status status = OK;
+    Devices devices = {0};
+    Rpc *rpc = NULL;
+    int port = 0;
+    Services services = {
+        .flags = flags,
+        .limits = {.json_bytes = flags->max_json_size,
+                   .weight_bytes = flags->max_weights_size,
+                   .json_depth = (int)flags->max_json_depth,
+                   .nodes = (int)flags->max_nodes},
+    };
+    TRY(health_create(&services.health));
+    TRY(devices_open(flags, logger, &devices));
+    TRY(store_open(flags->data_dir, &services.store));
+    JobsOptions jobs = {
+        .store = services.store,
+        .pool = {.devices = devices.items,
+                 .device_count = devices.count,
+                 .workers = (int)flags->workers,
+                 .memory_limit = flags->memory_limit},
+        .limits = services.limits,
+        .unfinished_limit = flags->max_jobs,
+        .logger = logger,
+    };
+    TRY(jobs_create(&jobs, &services.jobs));
+    RpcOptions options = {
+        .address = flags->listen,
+        .methods = services_methods,
+        .context = &services,
+        .message_bytes = flags->max_message_size,
+        .calls = flags->max_calls,
+        .logger = logger,
+    };
+    TRY(rpc_create(&options, &rpc, &port));
+    TRY(jobs_restart(services.jobs));
+    TRY(rpc_start(rpc));
+    /* Scripts wait for this line, so no log level hides it. */
+    Logger always = stderr_logger(&(LogLevel){LOG_DEBUG});
+    log_printf(&always, LOG_INFO, "fitd " FITD_VERSION " listening on %s:%d", host->text, port);
+    status = wait_for_end(&signals, &devices);
+    log_printf(logger, LOG_INFO, "stopping");
+done:
+    /* Whatever wakes calls stops first, so that their clients hear why they end. */
+    health_stop(services.health);
+    jobs_stop(services.jobs);
+    rpc_destroy(rpc);
+    jobs_destroy(services.jobs);
+    store_close(services.store);
+    devices_close(&devices);
+    health_destroy(services.health);
+    return status;
+}
+
+int main(int argc, char **argv) {
+    Flags flags;
+    Host host;
+    Status status = flags_parse(argv + (argc > 0), &flags);
+    if (!status && flags.help) flags_print_help(stdout);
+    if (!status && flags.version) puts("fitd " FITD_VERSION);
+    if (!status && (flags.help || flags.version)) return EXIT_SUCCESS;
+    if (!status) status = check_address(&flags, &host);
+    if (status) {
+        fprintf(stderr, "fitd: %s\nTry fitd --help.\n", status_message(status));
+        status_free(status);
+        return EXIT_USAGE;
+    }
+
+    LogLevel level = LOG_DEBUG;
+    while (strcmp(log_level_name(level), flags.log_level) != 0) level++;
+    Logger logger = stderr_logger(&level);
+    status = serve(&flags, &host, &logger);
+    if (!status) return EXIT_SUCCESS;
+    log_printf(&logger, LOG_ERROR, "%s", status_message(status));
+    status_free(status);
+    return EXIT_FAILURE;
+}

@@ -1,0 +1,82 @@
+/* Serves a table of methods over gRPC. No other code of the server calls gRPC's core.
+ *
+ * A call is a series of steps, each a function of its method. The steps of one call run one at a
+ * time, on any of a few handler threads, and may wait for the disk. Between steps a call holds no
+ * thread. No step runs until the last response has been sent, and no request is read until the
+ * step for the one before has returned, so each side holds the other back.
+ *
+ * A step that returns a failure ends the call with it. */
+#ifndef SERVER_RPC_RPC_H
+#define SERVER_RPC_RPC_H
+
+#include <stdbool.h>
+
+#include "common/log.h"
+#include "server/rpc/message.h"
+
+enum { RPC_CHUNK_BYTES = 1 << 20 }; /* of bulk data in one response */
+
+typedef struct Rpc Rpc;
+typedef struct RpcCall RpcCall;
+
+typedef enum {
+    RPC_UNARY = 0,
+    RPC_CLIENT_STREAMS = 1,
+    RPC_SERVER_STREAMS = 2,
+    RPC_BOTH_STREAM = RPC_CLIENT_STREAMS | RPC_SERVER_STREAMS,
+} RpcKind;
+
+typedef struct {
+    /* Takes a request. */
+    Status (*receive)(RpcCall *call, const void *request);
+    /* The client has sent the last of its stream. NULL ends the call with OK. */
+    Status (*end)(RpcCall *call);
+    /* Follows `rpc_wake`, and each response of a stream. May be NULL. */
+    Status (*resume)(RpcCall *call);
+    /* The last step, however the call ends, even before a request has come. May be NULL. */
+    void (*release)(RpcCall *call);
+    size_t state_bytes;
+    /* The steps never wait, so they need no handler thread, and a busy server still answers. */
+    bool immediate;
+} RpcHandler;
+
+typedef struct {
+    const char *service, *name; /* "fitd.v1.JobService", "Fit" */
+    RpcKind kind;
+    const ProtobufCMessageDescriptor *request;
+    const RpcHandler *handler;
+} RpcMethod;
+
+typedef struct {
+    const char *address;
+    const RpcMethod *methods; /* ends in one with no service */
+    void *context;
+    int64_t message_bytes, calls; /* limits */
+    const Logger *logger;
+} RpcOptions;
+
+/* Takes the port, and tells which it is. */
+MUST_CHECK Status rpc_create(const RpcOptions *options, Rpc **rpc, int *port);
+MUST_CHECK Status rpc_start(Rpc *rpc);
+/* Gives open calls a second to end, cancels the rest, and waits until all are released. */
+void rpc_destroy(Rpc *rpc);
+
+/* Any thread may wake a call that has not been released. It never waits for a step. */
+void rpc_wake(RpcCall *call);
+
+/* The rest is for the call's own steps. */
+
+void *rpc_context(const RpcCall *call);
+/* The handler's `state_bytes`, zeroed at the start of the call. */
+void *rpc_state(RpcCall *call);
+/* Holds the request, and is cleared after each step. A step keeps its content by moving it out. */
+Arena *rpc_scratch(RpcCall *call);
+/* Whose resources the call reaches. A caller without credentials is the owner "". */
+const char *rpc_owner(const RpcCall *call);
+
+/* At most once in a step. It ends the call with OK, unless the server streams. */
+MUST_CHECK Status rpc_send(RpcCall *call, const ProtobufCMessage *response);
+/* Ends the server's stream with OK. */
+void rpc_finish(RpcCall *call);
+
+#endif

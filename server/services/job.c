@@ -1,0 +1,233 @@
+/* fitd.v1.JobService */
+#include <stdio.h>
+
+#include "server/services/requests.h"
+
+/* Submitting */
+
+static Status submit(RpcCall *call, Recipe *recipe, const Fitd__V1__ExecutionOptions *execution,
+                     Fitd__V1__Job **job, Journal **journal) {
+    Status status = OK;
+    JobOptions *options = &recipe->options;
+    if (execution) {
+        options->steps_per_execution = execution->steps_per_execution;
+        options->unrolled_steps_per_execution = execution->unrolled_steps_per_execution;
+        options->threads = execution->threads;
+    }
+    if (execution && execution->seed_option_case) {
+        options->seed = execution->seed;
+    } else {
+        uint32_t seed = 0; /* short enough to read, and for any JSON parser to hold */
+        TRY(random_bytes(&seed, sizeof seed));
+        options->seed = seed;
+    }
+    TRY(job_options_check(options));
+    TRY(jobs_submit(services_of(call)->jobs, rpc_owner(call), recipe, rpc_scratch(call), job,
+                    journal));
+done:
+    return status;
+}
+
+static Status submit_fit(RpcCall *call, const Fitd__V1__FitRequest *request, Fitd__V1__Job **job,
+                         Journal **journal) {
+    Status status = OK;
+    Recipe recipe = {.options = {
+                         .use = USE_FIT,
+                         .batch_size = request->batch_size,
+                         .validation_batch_size = request->validation_batch_size,
+                         .epochs = request->epochs,
+                         .shuffle = !request->shuffle_option_case || request->shuffle,
+                         .validation_split = request->validation_split,
+                     }};
+    TRY(request_model(call, request->model, request->compile, &recipe));
+    TRY(request_data(call, "data", request->data, &recipe.data[DATA_MAIN]));
+    if (request->validation_data)
+        TRY(request_data(call, "validation_data", request->validation_data,
+                         &recipe.data[DATA_VALIDATION]));
+    TRY(submit(call, &recipe, request->execution, job, journal));
+done:
+    return status;
+}
+
+static Status submit_evaluation(RpcCall *call, const Fitd__V1__EvaluateRequest *request,
+                                Fitd__V1__Job **job, Journal **journal) {
+    Status status = OK;
+    Recipe recipe = {.options = {.use = USE_EVALUATE, .batch_size = request->batch_size}};
+    TRY(request_model(call, request->model, request->compile, &recipe));
+    TRY(request_data(call, "data", request->data, &recipe.data[DATA_MAIN]));
+    TRY(submit(call, &recipe, request->execution, job, journal));
+done:
+    return status;
+}
+
+static Status submit_job(RpcCall *call, const void *message) {
+    const Fitd__V1__SubmitJobRequest *request = message;
+    Fitd__V1__SubmitJobResponse response = FITD__V1__SUBMIT_JOB_RESPONSE__INIT;
+    Journal *journal = NULL;
+    if (!request->job_case) return INVALID("the job is missing: set fit or evaluate");
+    Status status = request->job_case == FITD__V1__SUBMIT_JOB_REQUEST__JOB_FIT
+                        ? submit_fit(call, request->fit, &response.job, &journal)
+                        : submit_evaluation(call, request->evaluate, &response.job, &journal);
+    journal_release(journal);
+    return status ? status : rpc_send(call, &response.base);
+}
+
+/* Watching */
+
+typedef struct {
+    Watcher watcher;
+    char job_id[64];
+    bool fails_with_job;
+    bool saw_end;
+    Status outcome; /* of the call, once it has seen the end */
+} Watch;
+
+static Status outcome_of(const Fitd__V1__Job *job) {
+    if (job->error) return status_new((StatusCode)job->error->code, "%s", job->error->message);
+    if (job->state != FITD__V1__JOB_STATE__JOB_STATE_CANCELLED) return OK;
+    return status_new(STATUS_CANCELLED, "job %s was cancelled", job->id);
+}
+
+/* For events that ran out without the last one: the watcher began past it, the job was deleted, or
+ * the job waits for the server's next start. */
+static Status explain_end(RpcCall *call, const char *id) {
+    Fitd__V1__Job *job = NULL;
+    Status status = request_get(call, TABLE_JOBS, id, (void *)&job);
+    if (status || job_state_is_final(job->state)) return status;
+    return status_new(STATUS_UNAVAILABLE, "job %s has stopped until the server starts again", id);
+}
+
+static Status send_event(RpcCall *call) {
+    Watch *watch = rpc_state(call);
+    Fitd__V1__Event *event = NULL;
+    bool ended = false;
+    if (watch->saw_end) {
+        Status outcome = watch->outcome;
+        watch->outcome = OK;
+        rpc_finish(call);
+        return outcome;
+    }
+    Status status =
+        watcher_next(&watch->watcher, services_of(call)->store, rpc_scratch(call), &event, &ended);
+    if (status || (!event && !ended)) return status;
+    if (!event) {
+        rpc_finish(call);
+        return explain_end(call, watch->job_id);
+    }
+    watch->saw_end = event->kind_case == FITD__V1__EVENT__KIND_STATE &&
+                     job_state_is_final(event->state->job->state);
+    if (watch->saw_end && watch->fails_with_job) watch->outcome = outcome_of(event->state->job);
+    /* On the wire this is also a FitResponse and an EvaluateResponse. */
+    Fitd__V1__WatchJobResponse response = FITD__V1__WATCH_JOB_RESPONSE__INIT;
+    response.event = event;
+    return rpc_send(call, &response.base);
+}
+
+static void wake(void *call) {
+    rpc_wake(call);
+}
+
+static Status start_watch(RpcCall *call, const Fitd__V1__Job *job, Journal *journal, int64_t after,
+                          bool fails_with_job) {
+    Watch *watch = rpc_state(call);
+    snprintf(watch->job_id, sizeof watch->job_id, "%s", job->id);
+    watch->fails_with_job = fails_with_job;
+    watch->watcher =
+        (Watcher){.job_id = watch->job_id, .sequence = after, .wake = wake, .context = call};
+    watcher_attach(&watch->watcher, journal);
+    return send_event(call);
+}
+
+static void release_watch(RpcCall *call) {
+    Watch *watch = rpc_state(call);
+    watcher_detach(&watch->watcher);
+    status_free(watch->outcome);
+}
+
+static Status fit(RpcCall *call, const void *request) {
+    Fitd__V1__Job *job = NULL;
+    Journal *journal = NULL;
+    Status status = submit_fit(call, request, &job, &journal);
+    return status ? status : start_watch(call, job, journal, 0, true);
+}
+
+static Status evaluate(RpcCall *call, const void *request) {
+    Fitd__V1__Job *job = NULL;
+    Journal *journal = NULL;
+    Status status = submit_evaluation(call, request, &job, &journal);
+    return status ? status : start_watch(call, job, journal, 0, true);
+}
+
+static Status watch_job(RpcCall *call, const void *message) {
+    const Fitd__V1__WatchJobRequest *request = message;
+    Fitd__V1__Job *job = NULL;
+    if (request->after_sequence < 0) return INVALID("after_sequence must not be negative");
+    Status status = request_get(call, TABLE_JOBS, request->job_id, (void *)&job);
+    if (status) return status;
+    Journal *journal = jobs_journal(services_of(call)->jobs, job->id);
+    return start_watch(call, job, journal, request->after_sequence, false);
+}
+
+/* The rest */
+
+static Status current_job(RpcCall *call, const char *id, Fitd__V1__Job **job) {
+    Status status = request_get(call, TABLE_JOBS, id, (void *)job);
+    return status ? status : jobs_add_progress(services_of(call)->jobs, *job, rpc_scratch(call));
+}
+
+static Status get_job(RpcCall *call, const void *message) {
+    const Fitd__V1__GetJobRequest *request = message;
+    Fitd__V1__GetJobResponse response = FITD__V1__GET_JOB_RESPONSE__INIT;
+    Status status = current_job(call, request->job_id, &response.job);
+    return status ? status : rpc_send(call, &response.base);
+}
+
+static Status list_jobs(RpcCall *call, const void *message) {
+    Status status = OK;
+    const Fitd__V1__ListJobsRequest *request = message;
+    Fitd__V1__ListJobsResponse response = FITD__V1__LIST_JOBS_RESPONSE__INIT;
+    Page page;
+    TRY(request_list(call, TABLE_JOBS, request->page_size, request->page_token, &page));
+    for (size_t i = 0; i < page.count; i++)
+        TRY(jobs_add_progress(services_of(call)->jobs, page.infos[i], rpc_scratch(call)));
+    response.jobs = (Fitd__V1__Job **)page.infos;
+    response.n_jobs = page.count;
+    response.next_page_token = page.next_token;
+    TRY(rpc_send(call, &response.base));
+done:
+    return status;
+}
+
+static Status cancel_job(RpcCall *call, const void *message) {
+    Status status = OK;
+    const Fitd__V1__CancelJobRequest *request = message;
+    Fitd__V1__CancelJobResponse response = FITD__V1__CANCEL_JOB_RESPONSE__INIT;
+    TRY(jobs_cancel(services_of(call)->jobs, rpc_owner(call), request->job_id));
+    TRY(current_job(call, request->job_id, &response.job));
+    TRY(rpc_send(call, &response.base));
+done:
+    return status;
+}
+
+static Status delete_job(RpcCall *call, const void *message) {
+    const Fitd__V1__DeleteJobRequest *request = message;
+    Fitd__V1__DeleteJobResponse response = FITD__V1__DELETE_JOB_RESPONSE__INIT;
+    Status status =
+        store_delete(services_of(call)->store, TABLE_JOBS, rpc_owner(call), request->job_id);
+    return status ? status : rpc_send(call, &response.base);
+}
+
+#define WATCHING(first_step)                                                                       \
+    {.receive = (first_step),                                                                      \
+     .resume = send_event,                                                                         \
+     .release = release_watch,                                                                     \
+     .state_bytes = sizeof(Watch)}
+
+const RpcHandler rpc_fit = WATCHING(fit);
+const RpcHandler rpc_evaluate = WATCHING(evaluate);
+const RpcHandler rpc_watch_job = WATCHING(watch_job);
+const RpcHandler rpc_submit_job = {.receive = submit_job};
+const RpcHandler rpc_get_job = {.receive = get_job};
+const RpcHandler rpc_list_jobs = {.receive = list_jobs};
+const RpcHandler rpc_cancel_job = {.receive = cancel_job};
+const RpcHandler rpc_delete_job = {.receive = delete_job};

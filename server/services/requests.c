@@ -1,0 +1,99 @@
+#include "server/services/requests.h"
+
+#include <inttypes.h>
+#include <time.h>
+
+#include "server/services/tensors.h"
+
+enum { MAX_METRICS = 1024 };
+
+Status request_get(RpcCall *call, Table table, const char *id, void *info) {
+    return store_get(services_of(call)->store, table, rpc_owner(call), id, rpc_scratch(call), info);
+}
+
+Status request_list(RpcCall *call, Table table, int32_t size, const char *token, Page *page) {
+    return store_list(services_of(call)->store, table, rpc_owner(call), size, token,
+                      rpc_scratch(call), page);
+}
+
+static Status result_of(RpcCall *call, const char *job_id, const char **file) {
+    Fitd__V1__Job *job = NULL;
+    Status status = request_get(call, TABLE_JOBS, job_id, (void *)&job);
+    if (status) return status;
+    *file = job->result_model_id;
+    if (**file) return OK;
+    return status_new(STATUS_FAILED_PRECONDITION,
+                      "job %s has no trained model: it is not a fit that has succeeded", job_id);
+}
+
+Status request_model(RpcCall *call, const Fitd__V1__ModelSource *model,
+                     const Fitd__V1__CompileOptions *compile, Recipe *recipe) {
+    if (compile && compile->n_metrics > MAX_METRICS)
+        return INVALID("compile has %zu metrics, and the limit is %d", compile->n_metrics,
+                       MAX_METRICS);
+    if (compile)
+        recipe->compile = (CompileOptions){
+            .optimizer = *compile->optimizer ? compile->optimizer : NULL,
+            .loss = *compile->loss ? compile->loss : NULL,
+            .metrics = (const char *const *)compile->metrics,
+            .metric_count = (int)compile->n_metrics,
+        };
+    switch (model ? model->source_case : FITD__V1__MODEL_SOURCE__SOURCE__NOT_SET) {
+    case FITD__V1__MODEL_SOURCE__SOURCE_ID:
+        recipe->model.file = model->id;
+        return request_get(call, TABLE_MODELS, model->id, NULL);
+    case FITD__V1__MODEL_SOURCE__SOURCE_JSON: recipe->model.json = model->json; return OK;
+    case FITD__V1__MODEL_SOURCE__SOURCE_JOB_ID:
+        return result_of(call, model->job_id, &recipe->model.file);
+    default: return INVALID("model is missing: set its id, json or job_id");
+    }
+}
+
+Status request_data(RpcCall *call, const char *field, const Fitd__V1__DataSource *message,
+                    DataSource *source) {
+    switch (message ? message->source_case : FITD__V1__DATA_SOURCE__SOURCE__NOT_SET) {
+    case FITD__V1__DATA_SOURCE__SOURCE_DATASET_ID:
+        source->file = message->dataset_id;
+        return request_get(call, TABLE_DATASETS, message->dataset_id, NULL);
+    case FITD__V1__DATA_SOURCE__SOURCE_TENSORS:
+        return status_context(
+            dataset_from_tensors(message->tensors, rpc_scratch(call), &source->tensors), "%s",
+            field);
+    default: return INVALID("%s is missing: set its dataset_id or tensors", field);
+    }
+}
+
+Status upload_start(RpcCall *call, Upload *upload, int64_t bytes, bool temporary) {
+    const Services *services = services_of(call);
+    if (bytes > services->flags->max_upload_size)
+        return status_new(STATUS_RESOURCE_EXHAUSTED,
+                          "the upload has %" PRId64 " bytes, and the limit is %" PRId64
+                          " (--max-upload-size)",
+                          bytes, services->flags->max_upload_size);
+    upload->expected = bytes;
+    upload->temporary = temporary;
+    return draft_create(store_files(services->store), bytes, &upload->draft);
+}
+
+Status upload_count(Upload *upload, size_t bytes) {
+    upload->received += (int64_t)bytes;
+    if (upload->received <= upload->expected) return OK;
+    return INVALID("the upload has more than the %" PRId64 " bytes that it declared",
+                   upload->expected);
+}
+
+Status upload_seal(Upload *upload) {
+    if (!upload->draft) return INVALID("the upload is empty");
+    if (upload->received == upload->expected) return draft_seal(upload->draft);
+    return INVALID("the upload was cut off after %" PRId64 " of its %" PRId64 " bytes",
+                   upload->received, upload->expected);
+}
+
+Status upload_store(RpcCall *call, Upload *upload, Table table, const ProtobufCMessage *info,
+                    void *stored) {
+    const Services *services = services_of(call);
+    int64_t keep_until =
+        upload->temporary ? time(NULL) + services->flags->temporary_ttl : INT64_MAX;
+    return store_add(services->store, table, rpc_owner(call), upload->draft, info, keep_until,
+                     rpc_scratch(call), stored);
+}

@@ -1,0 +1,35 @@
+/* From the API's messages to the engine's terms, and back. What is made lives in the call's scratch
+ * arena, and may point into the request. For the steps of a call. */
+#ifndef SERVER_SERVICES_REQUESTS_H
+#define SERVER_SERVICES_REQUESTS_H
+
+#include "server/services/services.h"
+
+/* `store_get` and `store_list`, for the caller. */
+MUST_CHECK Status request_get(RpcCall *call, Table table, const char *id, void *info);
+MUST_CHECK Status request_list(RpcCall *call, Table table, int32_t size, const char *token,
+                               Page *page);
+
+/* Sets the recipe's model and compile options. Either message may be NULL. */
+MUST_CHECK Status request_model(RpcCall *call, const Fitd__V1__ModelSource *model,
+                                const Fitd__V1__CompileOptions *compile, Recipe *recipe);
+/* `field` names the message, which may be NULL, in errors. */
+MUST_CHECK Status request_data(RpcCall *call, const char *field,
+                               const Fitd__V1__DataSource *message, DataSource *source);
+
+/* The bytes of an upload whose size is declared at its start. It starts zeroed. */
+typedef struct {
+    Draft *draft;
+    int64_t expected, received;
+    bool temporary;
+} Upload;
+
+MUST_CHECK Status upload_start(RpcCall *call, Upload *upload, int64_t bytes, bool temporary);
+/* Counts a chunk, which the caller then writes. */
+MUST_CHECK Status upload_count(Upload *upload, size_t bytes);
+/* Fails unless all has arrived. */
+MUST_CHECK Status upload_seal(Upload *upload);
+MUST_CHECK Status upload_store(RpcCall *call, Upload *upload, Table table,
+                               const ProtobufCMessage *info, void *stored);
+
+#endif

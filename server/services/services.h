@@ -1,0 +1,39 @@
+/* The handlers of every method, a file for each service, and what they share. */
+#ifndef SERVER_SERVICES_SERVICES_H
+#define SERVER_SERVICES_SERVICES_H
+
+#include "server/flags.h"
+#include "server/jobs/jobs.h"
+#include "server/rpc/rpc.h"
+
+typedef struct Health Health;
+
+/* The context of every call. It does not change while the server runs. */
+typedef struct {
+    const Flags *flags;
+    ModelLimits limits;
+    Store *store;
+    Jobs *jobs;
+    Health *health;
+} Services;
+
+static inline const Services *services_of(const RpcCall *call) {
+    return rpc_context(call);
+}
+
+extern const RpcMethod services_methods[];
+
+extern const RpcHandler rpc_upload_dataset, rpc_get_dataset, rpc_list_datasets, rpc_delete_dataset;
+extern const RpcHandler rpc_upload_model, rpc_download_model, rpc_check_model, rpc_get_model,
+    rpc_list_models, rpc_delete_model;
+extern const RpcHandler rpc_fit, rpc_evaluate, rpc_submit_job, rpc_watch_job, rpc_get_job,
+    rpc_list_jobs, rpc_cancel_job, rpc_delete_job;
+extern const RpcHandler rpc_predict, rpc_stream_predictions;
+extern const RpcHandler rpc_health_check, rpc_health_watch, rpc_reflection;
+
+MUST_CHECK Status health_create(Health **health);
+/* Reports NOT_SERVING from now on. Any thread may call. */
+void health_stop(Health *health);
+void health_destroy(Health *health);
+
+#endif

@@ -1,0 +1,180 @@
+#include "server/services/tensors.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#include "common/checked.h"
+#include "server/rpc/message.h"
+
+/* The API's name, the engine's, the C type, and for whole numbers the range [least, end). */
+#define DTYPES(X)                                                                                  \
+    X(FLOAT32, F32, float, 0, 0)                                                                   \
+    X(FLOAT64, F64, double, 0, 0)                                                                  \
+    X(FLOAT16, F16, _Float16, 0, 0)                                                                \
+    X(INT8, I8, int8_t, -0x1p7, 0x1p7)                                                             \
+    X(INT16, I16, int16_t, -0x1p15, 0x1p15)                                                        \
+    X(INT32, I32, int32_t, -0x1p31, 0x1p31)                                                        \
+    X(INT64, I64, int64_t, -0x1p63, 0x1p63)                                                        \
+    X(UINT8, U8, uint8_t, 0, 0x1p8)                                                                \
+    X(UINT16, U16, uint16_t, 0, 0x1p16)                                                            \
+    X(UINT32, U32, uint32_t, 0, 0x1p32)                                                            \
+    X(UINT64, U64, uint64_t, 0, 0x1p64)                                                            \
+    X(BOOL, BOOL, uint8_t, 0, 2)
+
+#define ACCESSORS(api, name, Type, least, end)                                                     \
+    static double get_##name(const void *data, size_t i) {                                         \
+        return (double)((const Type *)data)[i];                                                    \
+    }                                                                                              \
+    static void set_##name(void *data, size_t i, double value) {                                   \
+        ((Type *)data)[i] = (Type)value;                                                           \
+    }
+DTYPES(ACCESSORS)
+
+#define ROW(api, name, Type, least, end)                                                           \
+    [DTYPE_##name] = {FITD__V1__DATA_TYPE__DATA_TYPE_##api, get_##name, set_##name, least, end},
+static const struct {
+    Fitd__V1__DataType api;
+    double (*get)(const void *data, size_t i);
+    void (*set)(void *data, size_t i, double value);
+    double least, end;
+} dtypes[] = {DTYPES(ROW)};
+
+static Status describe(const char *name, Fitd__V1__DataType dtype, const int64_t *dims, size_t rank,
+                       Arena *arena, HostTensor *tensor) {
+    int found = 0;
+    if (dtype == FITD__V1__DATA_TYPE__DATA_TYPE_UNSPECIFIED) dtype = dtypes[DTYPE_F32].api;
+    while (found < COUNT_OF(dtypes) && dtypes[found].api != dtype) found++;
+    if (found == COUNT_OF(dtypes)) return INVALID("there is no dtype %d", (int)dtype);
+    if (rank > MAX_RANK) return INVALID("it has rank %zu, and the limit is %d", rank, MAX_RANK);
+    *tensor =
+        (HostTensor){arena_printf(arena, "%s", name), (DType)found, {.rank = (int)rank}, NULL};
+    for (size_t i = 0; i < rank; i++) tensor->shape.dims[i] = dims[i];
+    return allocated(tensor->name);
+}
+
+static Status make_tensors(size_t x, size_t y, Arena *arena, Dataset *dataset, HostTensor **made) {
+    if (x + y > DATASET_MAX_TENSORS)
+        return INVALID("there are %zu tensors, and the limit is %d", x + y, DATASET_MAX_TENSORS);
+    *made = ARENA_NEW(arena, HostTensor, x + y);
+    if (*made) *dataset = (Dataset){.x = {*made, (int)x}, .y = {*made + x, (int)y}};
+    return allocated(*made);
+}
+
+/* Names the tensor, counting through x and then y. */
+static Status in_tensor(Status status, size_t index, size_t x) {
+    return status_context(status, "%c[%zu]", index < x ? 'x' : 'y', index < x ? index : index - x);
+}
+
+Status dataset_from_specs(const Fitd__V1__RawTensors *message, Arena *arena, Dataset *dataset,
+                          int64_t *bytes) {
+    Status status = OK;
+    HostTensor *tensors = NULL;
+    size_t x = message->n_x;
+    TRY(make_tensors(x, message->n_y, arena, dataset, &tensors));
+    for (size_t i = 0; i < x + message->n_y; i++) {
+        const Fitd__V1__TensorSpec *spec = i < x ? message->x[i] : message->y[i - x];
+        TRY(in_tensor(
+            describe(spec->name, spec->dtype, spec->shape, spec->n_shape, arena, &tensors[i]), i,
+            x));
+    }
+    TRY(dataset_check(dataset, bytes));
+done:
+    return status;
+}
+
+static Status take_values(const Fitd__V1__Tensor *message, Arena *arena, HostTensor *tensor) {
+    DType dtype = tensor->dtype;
+    if ((int64_t)message->n_values != shape_elements(tensor->shape))
+        return INVALID("it has %zu values, and shape %s takes %" PRId64, message->n_values,
+                       shape_text(tensor->shape).text, shape_elements(tensor->shape));
+    tensor->data = arena_alloc(arena, message->n_values, (size_t)dtype_size(dtype));
+    if (!tensor->data) return status_out_of_memory();
+    for (size_t i = 0; i < message->n_values; i++) {
+        double value = message->values[i];
+        bool fits =
+            dtype_is_float(dtype) ||
+            (value == floor(value) && value >= dtypes[dtype].least && value < dtypes[dtype].end);
+        if (fits) dtypes[dtype].set(tensor->data, i, value);
+        if (!fits || (isfinite(value) && !isfinite(dtypes[dtype].get(tensor->data, i))))
+            return INVALID("value %zu is %g, which %s cannot hold", i, value, dtype_name(dtype));
+    }
+    return OK;
+}
+
+static Status take_elements(const Fitd__V1__Tensor *message, Arena *arena, HostTensor *tensor) {
+    if (message->n_values && message->data.len) return INVALID("it has both data and values");
+    if (message->n_values) return take_values(message, arena, tensor);
+    if ((int64_t)message->data.len != host_tensor_bytes(tensor))
+        return INVALID("it has %zu bytes of data, and %s of shape %s takes %" PRId64,
+                       message->data.len, dtype_name(tensor->dtype), shape_text(tensor->shape).text,
+                       host_tensor_bytes(tensor));
+    tensor->data = message->data.data;
+    return elements_check(tensor->dtype, tensor->data, host_tensor_bytes(tensor));
+}
+
+Status dataset_from_tensors(const Fitd__V1__Tensors *message, Arena *arena, const Dataset **made) {
+    Status status = OK;
+    HostTensor *tensors = NULL;
+    size_t x = message->n_x;
+    int64_t bytes;
+    Dataset *dataset = ARENA_NEW(arena, Dataset, 1);
+    TRY(allocated(dataset));
+    TRY(make_tensors(x, message->n_y, arena, dataset, &tensors));
+    for (size_t i = 0; i < x + message->n_y; i++) {
+        const Fitd__V1__Tensor *t = i < x ? message->x[i] : message->y[i - x];
+        TRY(in_tensor(describe(t->name, t->dtype, t->shape, t->n_shape, arena, &tensors[i]), i, x));
+    }
+    TRY(dataset_check(dataset, &bytes));
+    for (size_t i = 0; i < x + message->n_y; i++) {
+        const Fitd__V1__Tensor *t = i < x ? message->x[i] : message->y[i - x];
+        TRY(in_tensor(take_elements(t, arena, &tensors[i]), i, x));
+    }
+    *made = dataset;
+done:
+    return status;
+}
+
+Status columns_to_specs(Columns columns, Arena *arena, Fitd__V1__TensorSpec ***specs,
+                        size_t *count) {
+    Status status = OK;
+    *count = (size_t)columns.count;
+    *specs = message_array(&fitd__v1__tensor_spec__descriptor, *count, arena);
+    TRY(allocated((void *)*specs));
+    for (int i = 0; i < columns.count; i++) {
+        const HostTensor *tensor = &columns.tensors[i];
+        Fitd__V1__TensorSpec *spec = (*specs)[i];
+        spec->dtype = dtypes[tensor->dtype].api;
+        spec->shape = (int64_t *)tensor->shape.dims;
+        spec->n_shape = (size_t)tensor->shape.rank;
+        TRY(allocated(spec->name = utf8_clean(tensor->name, TEXT_LIMIT, arena)));
+    }
+done:
+    return status;
+}
+
+Status columns_to_tensors(Columns columns, bool as_values, Arena *arena,
+                          Fitd__V1__Tensor ***tensors, size_t *count) {
+    Status status = OK;
+    *count = (size_t)columns.count;
+    *tensors = message_array(&fitd__v1__tensor__descriptor, *count, arena);
+    TRY(allocated((void *)*tensors));
+    for (int i = 0; i < columns.count; i++) {
+        const HostTensor *tensor = &columns.tensors[i];
+        Fitd__V1__Tensor *message = (*tensors)[i];
+        message->dtype = dtypes[tensor->dtype].api;
+        message->shape = (int64_t *)tensor->shape.dims;
+        message->n_shape = (size_t)tensor->shape.rank;
+        TRY(allocated(message->name = utf8_clean(tensor->name, TEXT_LIMIT, arena)));
+        if (!as_values) {
+            message->data = (ProtobufCBinaryData){(size_t)host_tensor_bytes(tensor), tensor->data};
+            continue;
+        }
+        message->n_values = (size_t)shape_elements(tensor->shape);
+        TRY(allocated(message->values = ARENA_NEW(arena, double, message->n_values)));
+        for (size_t k = 0; k < message->n_values; k++)
+            message->values[k] = dtypes[tensor->dtype].get(tensor->data, k);
+    }
+done:
+    return status;
+}

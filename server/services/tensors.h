@@ -1,0 +1,21 @@
+/* Tensors between the API's messages and the engine's types. What is made lives in the arena that
+ * is passed, and points at the elements that it was made from. */
+#ifndef SERVER_SERVICES_TENSORS_H
+#define SERVER_SERVICES_TENSORS_H
+
+#include <fitd/v1/dataset.pb-c.h>
+
+#include "engine/data/file.h"
+
+/* Both give a checked dataset. One from specs has no elements, and copies its names. */
+MUST_CHECK Status dataset_from_tensors(const Fitd__V1__Tensors *message, Arena *arena,
+                                       const Dataset **dataset);
+MUST_CHECK Status dataset_from_specs(const Fitd__V1__RawTensors *message, Arena *arena,
+                                     Dataset *dataset, int64_t *bytes);
+
+MUST_CHECK Status columns_to_specs(Columns columns, Arena *arena, Fitd__V1__TensorSpec ***specs,
+                                   size_t *count);
+MUST_CHECK Status columns_to_tensors(Columns columns, bool as_values, Arena *arena,
+                                     Fitd__V1__Tensor ***tensors, size_t *count);
+
+#endif

@@ -1,0 +1,199 @@
+#include "server/store/files.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <openssl/evp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#define DRAFT_PREFIX "draft-"
+
+struct Files {
+    char directory[PATH_MAX - 512]; /* absolute, with room for any name below it */
+    int root;                       /* holds the lock */
+    int folder;                     /* files/ */
+};
+
+static Path path_of(const Files *files, const char *folder, const char *name) {
+    Path path;
+    snprintf(path.text, sizeof path.text, "%s/%.16s%.255s", files->directory, folder, name);
+    return path;
+}
+
+Path files_path(const Files *files, const char *digest) {
+    return path_of(files, "files/", digest);
+}
+
+Path files_database_path(const Files *files) {
+    return path_of(files, "", "fitd.db");
+}
+
+/* With its parents, which are left open to others as `mkdir -p` leaves them. */
+static Status make_directory(const char *directory) {
+    Path path;
+    snprintf(path.text, sizeof path.text, "%s", directory);
+    for (char *slash = path.text; *slash && (slash = strchr(slash + 1, '/')) && slash[1];) {
+        *slash = '\0';
+        mkdir(path.text, 0777); /* a failure shows below */
+        *slash = '/';
+    }
+    if (mkdir(directory, 0700) == 0 || errno == EEXIST) return OK;
+    return status_from_errno("cannot make it");
+}
+
+static Status open_and_lock(Files *files, const char *directory) {
+    Status status = OK;
+    Path absolute;
+    TRY(make_directory(directory));
+    if (!realpath(directory, absolute.text)) return status_from_errno("cannot open it");
+    if (strlen(absolute.text) >= sizeof files->directory) return INVALID("its path is too long");
+    memcpy(files->directory, absolute.text, strlen(absolute.text));
+    files->root = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (files->root < 0) return status_from_errno("cannot open it");
+    if (flock(files->root, LOCK_EX | LOCK_NB) != 0)
+        return errno == EWOULDBLOCK
+                   ? status_new(STATUS_FAILED_PRECONDITION, "another server is using it")
+                   : status_from_errno("cannot lock it");
+    if ((mkdirat(files->root, "incoming", 0700) != 0 && errno != EEXIST) ||
+        (mkdirat(files->root, "files", 0700) != 0 && errno != EEXIST) || fsync(files->root) != 0)
+        return status_from_errno("cannot write to it");
+    files->folder = openat(files->root, "files", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (files->folder < 0) return status_from_errno("cannot open files/");
+done:
+    return status;
+}
+
+Status files_open(const char *directory, Files **opened) {
+    Files *files = *opened = calloc(1, sizeof *files);
+    if (!files) return status_out_of_memory();
+    files->root = files->folder = -1;
+    Status status = open_and_lock(files, directory);
+    if (status) {
+        files_close(files);
+        *opened = NULL;
+    }
+    return status;
+}
+
+void files_close(Files *files) {
+    if (!files) return;
+    if (files->folder >= 0) close(files->folder);
+    if (files->root >= 0) close(files->root);
+    free(files);
+}
+
+void files_remove(const Files *files, const char *digest) {
+    unlinkat(files->folder, digest, 0); /* if it fails, the next sweep tries again */
+}
+
+/* Only names that the server gives are removed, in case the directory is someone else's. */
+static Status sweep(const Files *files, const char *folder, FileTest *is_used, void *context) {
+    DIR *listing = opendir(path_of(files, folder, "").text);
+    if (!listing) return status_from_errno("cannot list %s", folder);
+    for (const struct dirent *entry; (entry = readdir(listing));) {
+        const char *name = entry->d_name;
+        bool is_digest = strspn(name, "0123456789abcdef") == sizeof(Digest) - 1 &&
+                         strlen(name) == sizeof(Digest) - 1;
+        if (is_used ? is_digest && !is_used(context, name)
+                    : strncmp(name, DRAFT_PREFIX, strlen(DRAFT_PREFIX)) == 0)
+            unlink(path_of(files, folder, name).text);
+    }
+    closedir(listing);
+    return OK;
+}
+
+Status files_sweep(const Files *files, FileTest *is_used, void *context) {
+    Status status = sweep(files, "incoming/", NULL, NULL);
+    return status ? status : sweep(files, "files/", is_used, context);
+}
+
+static Status hashed(int result) {
+    return result == 1 ? OK : status_new(STATUS_INTERNAL, "OpenSSL cannot compute SHA-256");
+}
+
+Status draft_create(const Files *files, int64_t expected_bytes, Draft **created) {
+    Status status = OK;
+    struct statvfs disk;
+    *created = NULL;
+    if (fstatvfs(files->folder, &disk) == 0 && disk.f_blocks > 0 &&
+        (uint64_t)expected_bytes > disk.f_bavail * disk.f_frsize)
+        return status_new(STATUS_RESOURCE_EXHAUSTED,
+                          "%" PRId64 " bytes do not fit on the server's disk, which has %" PRIu64
+                          " free",
+                          expected_bytes, (uint64_t)(disk.f_bavail * disk.f_frsize));
+    Draft *draft = calloc(1, sizeof *draft);
+    if (!draft) return status_out_of_memory();
+    draft->path = path_of(files, "incoming/", DRAFT_PREFIX "XXXXXX");
+    draft->descriptor = mkostemp(draft->path.text, O_CLOEXEC);
+    if (draft->descriptor < 0) {
+        draft->path.text[0] = '\0';
+        TRY(status_from_errno("cannot make a file in the data directory"));
+    }
+    TRY(allocated(draft->hash = EVP_MD_CTX_new()));
+    TRY(hashed(EVP_DigestInit_ex(draft->hash, EVP_sha256(), NULL)));
+    *created = draft;
+    draft = NULL;
+done:
+    draft_destroy(draft);
+    return status;
+}
+
+void draft_destroy(Draft *draft) {
+    if (!draft) return;
+    if (draft->descriptor >= 0) close(draft->descriptor);
+    if (draft->path.text[0]) unlink(draft->path.text);
+    EVP_MD_CTX_free(draft->hash);
+    free(draft);
+}
+
+Status draft_write(void *context, const void *bytes, int64_t count) {
+    Draft *draft = context;
+    for (int64_t done = 0; done < count;) {
+        ssize_t written =
+            write(draft->descriptor, (const char *)bytes + done, (size_t)(count - done));
+        if (written < 0 && errno != EINTR)
+            return status_from_errno("cannot write to the data directory");
+        if (written > 0) done += written;
+    }
+    draft->bytes += count;
+    return hashed(EVP_DigestUpdate(draft->hash, bytes, (size_t)count));
+}
+
+Status draft_adopt(Draft *draft) {
+    Status status = OK;
+    char block[64 << 10];
+    close(draft->descriptor); /* the path may name another file by now */
+    draft->descriptor = open(draft->path.text, O_RDWR | O_CLOEXEC);
+    if (draft->descriptor < 0) return status_from_errno("cannot open a new file");
+    for (ssize_t count; (count = read(draft->descriptor, block, sizeof block));) {
+        if (count < 0) return status_from_errno("cannot read a new file");
+        TRY(hashed(EVP_DigestUpdate(draft->hash, block, (size_t)count)));
+        draft->bytes += count;
+    }
+done:
+    return status;
+}
+
+Status draft_seal(Draft *draft) {
+    unsigned char sum[EVP_MAX_MD_SIZE] = {0};
+    if (fsync(draft->descriptor) != 0)
+        return status_from_errno("cannot write to the data directory");
+    Status status = hashed(EVP_DigestFinal_ex(draft->hash, sum, NULL));
+    for (size_t i = 0; i < sizeof(Digest) / 2; i++)
+        snprintf(draft->digest.text + 2 * i, 3, "%02x", sum[i]);
+    return status;
+}
+
+Status draft_install(const Files *files, Draft *draft) {
+    if (renameat(AT_FDCWD, draft->path.text, files->folder, draft->digest.text) != 0)
+        return status_from_errno("cannot store a file");
+    draft->path.text[0] = '\0';
+    return fsync(files->folder) == 0 ? OK : status_from_errno("cannot store a file");
+}

@@ -1,0 +1,57 @@
+/* The files of a data directory. Each is written as a draft in incoming/, and moves to files/ under
+ * its SHA-256 once it is whole and on the disk. Any thread may call; a Draft has one at a time. */
+#ifndef SERVER_STORE_FILES_H
+#define SERVER_STORE_FILES_H
+
+#include <limits.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "common/status.h"
+
+typedef struct {
+    char text[65]; /* in lower-case hexadecimal */
+} Digest;
+
+typedef struct {
+    char text[PATH_MAX];
+} Path;
+
+typedef struct Files Files;
+
+/* Makes the directory if need be, and locks it against other servers. */
+MUST_CHECK Status files_open(const char *directory, Files **files);
+void files_close(Files *files);
+
+Path files_path(const Files *files, const char *digest);
+Path files_database_path(const Files *files);
+void files_remove(const Files *files, const char *digest);
+
+/* Removes what a crash has left: every draft, and each file that `is_used` denies. */
+typedef bool FileTest(void *context, const char *digest);
+MUST_CHECK Status files_sweep(const Files *files, FileTest *is_used, void *context);
+
+typedef struct {
+    Path path;
+    int64_t bytes;
+    Digest digest; /* once it is sealed */
+    /* Private: */
+    int descriptor;
+    struct evp_md_ctx_st *hash;
+} Draft;
+
+/* Fails at once if the disk has no room for `expected_bytes`. */
+MUST_CHECK Status draft_create(const Files *files, int64_t expected_bytes, Draft **draft);
+/* Removes the file too, unless it was installed. */
+void draft_destroy(Draft *draft);
+
+/* `draft` is a Draft, so that this is a ByteSink. */
+MUST_CHECK Status draft_write(void *draft, const void *bytes, int64_t count);
+/* In place of `draft_write`: takes what other code has put at the draft's path. */
+MUST_CHECK Status draft_adopt(Draft *draft);
+/* Ends the writing, and waits until the content is on the disk. */
+MUST_CHECK Status draft_seal(Draft *draft);
+/* Gives a sealed draft its final name. For the store, which does it along with a row. */
+MUST_CHECK Status draft_install(const Files *files, Draft *draft);
+
+#endif

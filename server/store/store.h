@@ -1,0 +1,93 @@
+/* What the server keeps: models, datasets, jobs and events, as rows of SQLite that refer to files.
+ *
+ * A row's `info` is the API's message for it. Every row has an owner, and to any other owner it
+ * does not exist. A file goes when the last row that refers to it does. Any thread may call, and
+ * every function may wait for the disk. A change happens whole or not at all. */
+#ifndef SERVER_STORE_STORE_H
+#define SERVER_STORE_STORE_H
+
+#include <fitd/v1/job.pb-c.h>
+
+#include "common/arena.h"
+#include "server/store/files.h"
+
+typedef struct Store Store;
+
+typedef enum { TABLE_MODELS, TABLE_DATASETS, TABLE_JOBS } Table;
+
+/* Refuses a directory that another server has open, or that has a newer format. */
+MUST_CHECK Status store_open(const char *directory, Store **store);
+void store_close(Store *store);
+const Files *store_files(const Store *store);
+
+/* Gives NOT_FOUND for an id that the owner does not have. `info` points to a message pointer. */
+MUST_CHECK Status store_get(Store *store, Table table, const char *owner, const char *id,
+                            Arena *arena, void *info);
+
+typedef struct {
+    void **infos;
+    size_t count;
+    char *next_token; /* "" on the last page */
+} Page;
+
+/* Newest first. A page may be shorter than `size`, so that any client can receive it. */
+MUST_CHECK Status store_list(Store *store, Table table, const char *owner, int32_t size,
+                             const char *token, Arena *arena, Page *page);
+
+/* Stores a sealed draft as a model or dataset, at least until a Unix time. If the owner has it
+ * already, it keeps its info and the later time. `stored` is as for `store_get`. */
+MUST_CHECK Status store_add(Store *store, Table table, const char *owner, Draft *draft,
+                            const ProtobufCMessage *info, int64_t keep_until, Arena *arena,
+                            void *stored);
+
+/* Gives FAILED_PRECONDITION for an unfinished job, and for what a job still needs. */
+MUST_CHECK Status store_delete(Store *store, Table table, const char *owner, const char *id);
+
+static inline bool job_state_is_final(Fitd__V1__JobState state) {
+    return state == FITD__V1__JOB_STATE__JOB_STATE_SUCCEEDED ||
+           state == FITD__V1__JOB_STATE__JOB_STATE_FAILED ||
+           state == FITD__V1__JOB_STATE__JOB_STATE_CANCELLED;
+}
+
+/* A file that a job reads: a stored model or dataset, or else a sealed draft that came with it. */
+typedef struct {
+    Table table;
+    const char *id;
+    Draft *draft;
+} JobInput;
+
+/* An event, and what changes with it. All but `owner` and `event` may be left out. */
+typedef struct {
+    const char *owner;
+    const Fitd__V1__Event *event;
+    const Fitd__V1__Job *info;
+    const char *description;
+    Draft *result; /* sealed */
+    const Fitd__V1__Model *result_info;
+} JobChange;
+
+MUST_CHECK Status store_job_add(Store *store, const JobChange *first, const JobInput *inputs,
+                                int input_count);
+/* Every change survives the server's death. Only one that ends the job waits for a sync, and so
+ * survives the machine's too, along with all before it. */
+MUST_CHECK Status store_job_change(Store *store, const JobChange *change);
+/* Notes the wish, for the case that the server stops before the job does. */
+MUST_CHECK Status store_job_cancel(Store *store, const char *owner, const char *id);
+
+MUST_CHECK Status store_job_description(Store *store, const char *id, Arena *arena,
+                                        const char **description);
+/* The job's first event after a sequence number, or NULL. */
+MUST_CHECK Status store_job_event(Store *store, const char *id, int64_t after, Arena *arena,
+                                  Fitd__V1__Event **event);
+
+typedef struct {
+    const char *owner, *id;
+    int64_t restarts; /* of the server while the job was unfinished, this one included */
+    int64_t epochs;   /* that have their event */
+    bool cancelled;
+} UnfinishedJob;
+
+/* Once, at the start: the jobs that are unfinished, oldest first. */
+MUST_CHECK Status store_jobs_restart(Store *store, Arena *arena, UnfinishedJob **jobs, int *count);
+
+#endif
