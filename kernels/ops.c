@@ -17,6 +17,9 @@ static const struct {
     [OP_SOFTMAX] = {"softmax", sizeof(SoftmaxAttributes)},
     [OP_GATHER] = {"gather", 0},
     [OP_UPDATE] = {"update", sizeof(UpdateAttributes)},
+    [OP_SUM_ROWS] = {"sum_rows", 0},
+    [OP_SCATTER] = {"scatter", 0},
+    [OP_UPDATE_ROWS] = {"update_rows", sizeof(UpdateAttributes)},
 };
 
 const char *op_name(OpKind kind) {

@@ -63,6 +63,18 @@ typedef enum {
      * variable, its weights and then its slots, all updated in place. */
     OP_UPDATE,
 
+    /* Row lists. A table that is zero but for a few rows is held as `rows` (M) of I32, ascending
+     * and in range, and `values` (M, W). Of equal rows the first has the values, and the others
+     * have zeros, so M never depends on the data. */
+
+    /* No attributes. rows in any order, values -> a row list. Equal rows are summed in order. */
+    OP_SUM_ROWS,
+    /* No attributes. A row list -> its table (N, W). */
+    OP_SCATTER,
+    /* UpdateAttributes. rate, iteration, a row list -> weights (N, W) and their slots, in place. It
+     * is OP_UPDATE with the list's table for a gradient, but if `lazy`, only on the listed rows. */
+    OP_UPDATE_ROWS,
+
     OP_KIND_COUNT
 } OpKind;
 

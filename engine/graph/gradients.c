@@ -19,7 +19,7 @@ static bool wants(const Tape *t, const Node *node, int i) {
 static void give(Tape *t, const Node *node, int i, Value *gradient) {
     if (!gradient || !wants(t, node, i)) return;
     Value **sum = &t->gradients[node->inputs[i]->number];
-    *sum = *sum ? graph_add(t->g, *sum, gradient) : gradient;
+    *sum = *sum ? gradients_add(t->g, *sum, gradient) : gradient;
 }
 
 static Shape input_shape(const Node *node, int i) {
@@ -145,6 +145,10 @@ static void back_softmax(Tape *t, const Node *node, Value *dy) {
     }
 }
 
+static void back_gather(Tape *t, const Node *node, Value *dy) {
+    give(t, node, 0, graph_scatter(t->g, node->inputs[1], dy, input_shape(node, 0)));
+}
+
 static Rule *rule_of(const Node *node) {
     static Rule *const kinds[] = {
         [NODE_RESHAPE] = back_reshape,     [NODE_TRANSPOSE] = back_transpose,
@@ -155,7 +159,7 @@ static Rule *rule_of(const Node *node) {
         [OP_REDUCE] = back_reduce,   [OP_MATMUL] = back_matmul,
         [OP_CONV] = back_conv,       [OP_CONV_GRAD_INPUT] = back_conv,
         [OP_POOL] = back_pool,       [OP_BATCH_NORM] = back_batch_norm,
-        [OP_SOFTMAX] = back_softmax,
+        [OP_SOFTMAX] = back_softmax, [OP_GATHER] = back_gather,
     };
     return node->kind == NODE_OP ? ops[node->op] : kinds[node->kind];
 }

@@ -239,32 +239,61 @@ void graph_accumulate(Graph *g, ReduceKind kind, const Variable *variable, Value
     value_store_in(g, y, variable);
 }
 
+static void add_update(Graph *g, NodeSpec spec, const Variable *const *variables) {
+    Value *outputs = node_add(g, &spec);
+    for (int i = 0; outputs && i < spec.output_count; i++)
+        value_store_in(g, &outputs[i], variables[i]);
+}
+
+static void update_rows(Graph *g, UpdateAttributes attributes, Value *const *scalars,
+                        const Node *scatter, const Variable *const *variables) {
+    const Shape table = value_shape(scatter->outputs);
+    Shape shapes[1 + MAX_SLOTS];
+    for (int i = 0; i < COUNT_OF(shapes); i++) shapes[i] = table;
+    /* With a gradient of 0, this rule changes nothing. */
+    attributes.lazy |= attributes.rule == UPDATE_SGD && attributes.weight_decay == 0;
+    add_update(g,
+               (NodeSpec){.kind = NODE_OP,
+                          .op = OP_UPDATE_ROWS,
+                          INPUTS(scalars[0], scalars[1], scatter->inputs[0], scatter->inputs[1]),
+                          .attributes = &attributes,
+                          .shapes = shapes,
+                          .output_count = 1 + update_slot_count(attributes.rule)},
+               variables);
+}
+
 void graph_update(Graph *g, UpdateAttributes attributes, Value *rate, Value *iteration,
                   Value *const *gradients, int count, const Variable *const *variables) {
-    int written = count * (1 + update_slot_count(attributes.rule));
+    const int stride = 1 + update_slot_count(attributes.rule), total = count * stride;
     Value **inputs = graph_alloc(g, (size_t)count + 2, sizeof(Value *));
-    Shape *shapes = graph_alloc(g, (size_t)written, sizeof *shapes);
-    if (!count || !inputs || !shapes) return;
-    inputs[0] = graph_dense(g, rate);
-    inputs[1] = graph_cast(g, iteration, DTYPE_I32);
+    Shape *shapes = graph_alloc(g, (size_t)total, sizeof *shapes);
+    const Variable **dense = graph_alloc(g, (size_t)total, sizeof(Variable *));
+    if (!inputs || !shapes || !dense) return;
+    for (int i = 0; i < total; i++)
+        if (!variables[i]) return;
+
+    NodeSpec spec = {.kind = NODE_OP,
+                     .op = OP_UPDATE,
+                     .inputs = inputs,
+                     .attributes = &attributes,
+                     .shapes = shapes};
+    inputs[spec.input_count++] = graph_dense(g, rate);
+    inputs[spec.input_count++] = graph_cast(g, iteration, DTYPE_I32);
     for (int i = 0; i < count; i++) {
         Value *gradient = gradients[i];
+        if (scatter_of(gradient)) continue;
         /* The gradient of a product may be the other factor, a weight that this op changes. */
         if (gradient && gradient->base->variable) gradient = graph_copy(g, gradient);
-        inputs[2 + i] = graph_dense(g, gradient);
+        inputs[spec.input_count++] = graph_dense(g, gradient);
+        for (int k = i * stride; k < (i + 1) * stride; k++) {
+            dense[spec.output_count] = variables[k];
+            shapes[spec.output_count++] = variables[k]->shape;
+        }
     }
-    for (int i = 0; i < written; i++) {
-        if (!variables[i]) return;
-        shapes[i] = variables[i]->shape;
-    }
-    Value *outputs = node_add(g, &(NodeSpec){.kind = NODE_OP,
-                                             .op = OP_UPDATE,
-                                             .inputs = inputs,
-                                             .input_count = count + 2,
-                                             .attributes = &attributes,
-                                             .shapes = shapes,
-                                             .output_count = written});
-    for (int i = 0; outputs && i < written; i++) value_store_in(g, &outputs[i], variables[i]);
+    for (int i = 0; i < count; i++)
+        if (scatter_of(gradients[i]))
+            update_rows(g, attributes, inputs, scatter_of(gradients[i]), variables + i * stride);
+    if (spec.output_count) add_update(g, spec, dense);
 }
 
 Value *graph_feed(Graph *g, int feed, DType stored, Shape row_shape, Value *rows, DType dtype) {
@@ -315,9 +344,13 @@ double graph_work(const Graph *g) {
     for (int i = 0; i < g->node_count; i++) {
         const Node *node = g->nodes[i];
         if (node->kind != NODE_OP && node->kind != NODE_POINTWISE) continue;
+        if (node->kind == NODE_OP && node->op == OP_SCATTER) continue; /* nearly always dead */
         work += 2 * products(node);
+        const bool lazy = node->kind == NODE_OP && node->op == OP_UPDATE_ROWS &&
+                          ((const UpdateAttributes *)node->attributes)->lazy;
         for (int k = 0; k < node->output_count; k++)
-            work += OPERATIONS_PER_WRITE * (double)shape_elements(value_shape(&node->outputs[k]));
+            work += OPERATIONS_PER_WRITE *
+                    (double)shape_elements(value_shape(lazy ? node->inputs[3] : &node->outputs[k]));
     }
     return work;
 }

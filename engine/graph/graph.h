@@ -89,6 +89,21 @@ Value *graph_pool(Graph *g, PoolKind kind, Value *x, Window window);
 Value *graph_batch_norm(Graph *g, Value *x, Value *gamma, Value *beta, const Variable *moving_mean,
                         const Variable *moving_variance, double epsilon, double momentum);
 
+/* Rows. See kernels/ops.h for row lists. */
+
+/* The slices of `table` along its first axis that `ids` name, as (ids' shape..., slice's shape...).
+ * An id out of range takes the nearest slice. The table's gradient is made from a row list. */
+Value *graph_take(Graph *g, Value *table, Value *ids);
+/* The same for each id that occurs, once, as (ids' count, slice's shape...) with zeros to fill. */
+Value *graph_take_distinct(Graph *g, Value *table, Value *ids);
+
+/* A gradient that is made from a row list is never computed whole unless something reads it whole.
+ * What needs only its elements that may not be 0, like a norm, takes `gradient_values`. What
+ * changes those and leaves a 0 as it is, like clipping, gives them back to `gradient_with_values`.
+ * Both also serve for a dense gradient. */
+Value *gradient_values(Value *gradient);
+Value *gradient_with_values(Graph *g, Value *gradient, Value *values);
+
 /* Gradients of a scalar, as more nodes. One is NULL where the scalar does not depend on its
  * source. Call it before any write to a variable that the scalar depends on. */
 void graph_gradients(Graph *g, Value *scalar, Value *const *sources, int count, Value **gradients);
@@ -98,7 +113,8 @@ void graph_gradients(Graph *g, Value *scalar, Value *const *sources, int count, 
 void graph_assign(Graph *g, const Variable *variable, Value *x);
 /* Reduces `x` into a variable, old value included, over x's leading axes beyond the variable's. */
 void graph_accumulate(Graph *g, ReduceKind kind, const Variable *variable, Value *x);
-/* One optimizer step. `variables` has, for each gradient, its weights and then their slots. */
+/* One optimizer step. `variables` has, for each gradient, its weights and then their slots.
+ * `attributes.lazy` bears only on gradients that are made from row lists. */
 void graph_update(Graph *g, UpdateAttributes attributes, Value *rate, Value *iteration,
                   Value *const *gradients, int count, const Variable *const *variables);
 

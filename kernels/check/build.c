@@ -155,7 +155,7 @@ CheckCase *case_update(CaseList *list, UpdateRule rule, const int64_t *sizes, in
     static const char *const names[] = {UPDATE_RULES(X)};
 #undef X
     CheckCase *c = case_add(list, OP_UPDATE, "%s of %d from %" PRId64, names[rule], count, *sizes);
-    c->attributes.update = (UpdateAttributes){rule, 0.9F, 0.99F, 0.1F, 0.01F, 1e-2F, 0};
+    c->attributes.update = (UpdateAttributes){rule, 0.9F, 0.99F, 0.1F, 0.01F, 1e-2F, 0, 0};
     case_floats(&c->inputs, SCALAR, FILL_POSITIVE);
     add_integers(&c->inputs, DTYPE_I32, SCALAR, 20);
     for (int i = 0; i < count; i++) {

@@ -1,5 +1,7 @@
 /* The table of cases. Sizes are odd and small, but for a few that are large enough to be threaded.
  */
+#include <string.h>
+
 #include "common/checked.h"
 #include "kernels/check/build.h"
 
@@ -319,10 +321,50 @@ static void add_updates(CaseList *list) {
     }
 }
 
+static void add_row_list(CheckCase *c, Fill rows, Shape values) {
+    case_operand(&c->inputs, layout_dense(DTYPE_I32, SHAPE(values.dims[0])), rows.kind);
+    c->inputs.fills[c->inputs.count - 1] = rows;
+    case_floats(&c->inputs, values, FILL_SIGNED);
+}
+
+static void add_row_lists(CaseList *list) {
+    static const Shape shapes[] = {DIMS(1, 1), DIMS(37, 5), DIMS(130, 3), DIMS(300, 70)};
+    static const int32_t limits[] = {1, 9, 3000, INT32_MAX};
+    for (int i = 0; i < COUNT_OF(shapes); i++) {
+        const Shape shape = shapes[i], table = SHAPE(3 * shape.dims[0] + 1, shape.dims[1]);
+        for (int k = 0; k < COUNT_OF(limits); k++) {
+            CheckCase *c =
+                case_add(list, OP_SUM_ROWS, "%s below %d", shape_text(shape).text, limits[k]);
+            add_row_list(c, (Fill){FILL_BELOW, limits[k]}, shape);
+            case_operand(&c->outputs, c->inputs.layouts[0], FILL_JUNK);
+            case_floats(&c->outputs, shape, FILL_JUNK);
+            c->misaligned = k == 1;
+            c->inputs.fills[1].kind = FILL_POSITIVE;
+        }
+        CheckCase *c = case_add(list, OP_SCATTER, "%s", shape_text(shape).text);
+        add_row_list(c, (Fill){FILL_ROWS, 3}, shape);
+        case_floats(&c->outputs, table, FILL_JUNK);
+
+        for (int n = 0; n < 2 * UPDATE_RULE_COUNT; n++) {
+            if (i % 2 == 0 && n / 2 != UPDATE_ADAM) continue;
+            c = case_update(list, (UpdateRule)(n / 2), (int64_t[]){shape_elements(table)}, 1);
+            c->kind = OP_UPDATE_ROWS;
+            c->attributes.update.lazy = n % 2;
+            c->attributes.update.weight_decay = 0.05F;
+            c->inputs.count = 2;
+            add_row_list(c, (Fill){FILL_ROWS, 3}, shape);
+            for (int k = 0; k < c->outputs.count; k++)
+                c->outputs.layouts[k] = layout_dense(DTYPE_F32, table);
+            strncat(c->name, n % 2 ? ", lazily by rows" : ", by rows", sizeof c->name / 2);
+        }
+    }
+}
+
 Status check_cases(Arena *arena, CheckCase **cases, int *count) {
     static void (*const families[])(CaseList *list) = {
-        add_functions,    add_strided_maps, add_programs,       add_reductions, add_products,
-        add_convolutions, add_pools,        add_normalizations, add_gathers,    add_updates,
+        add_functions, add_strided_maps, add_programs,  add_reductions,
+        add_products,  add_convolutions, add_pools,     add_normalizations,
+        add_gathers,   add_updates,      add_row_lists,
     };
     CaseList list = {.arena = arena};
     for (int i = 0; i < COUNT_OF(families); i++) families[i](&list);

@@ -21,6 +21,7 @@ typedef enum {
     FILL_HOLES,    /* the same, with a few NaNs and infinities */
     FILL_EDGES,    /* every magnitude that the dtype has, and its special values */
     FILL_BELOW,    /* whole numbers from 0 to below `limit` */
+    FILL_ROWS,     /* ascending multiples of `limit` from `limit` on; about half come twice */
 } FillKind;
 
 typedef struct {

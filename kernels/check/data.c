@@ -82,6 +82,7 @@ static double draw(Fill fill, DType dtype, uint32_t index, uint32_t key) {
     case FILL_TIES: return floor(7 * unit) - 3;
     case FILL_HOLES: return bits % 128 < 4 ? holes[bits % 128] : floor(7 * unit) - 3;
     case FILL_EDGES: return draw_edge(dtype, bits, unit);
+    case FILL_ROWS: return (floor(index * 0.7) + 1) * fill.limit;
     case FILL_BELOW: return bits % (uint32_t)fill.limit;
     }
     return 0;

@@ -70,7 +70,8 @@ MUST_CHECK Status launch_transpose(Stream *stream, float *to, const float *from,
 MUST_CHECK Status launch_epilogue(Stream *stream, const Call *call, Activation activation);
 
 extern const KernelImpl cuda_map, cuda_reduce, cuda_matmul, cuda_conv, cuda_conv_grad_filter,
-    cuda_pool, cuda_batch_norm, cuda_batch_norm_grad, cuda_softmax, cuda_gather, cuda_update;
+    cuda_pool, cuda_batch_norm, cuda_batch_norm_grad, cuda_softmax, cuda_gather, cuda_update,
+    cuda_sum_rows, cuda_scatter, cuda_update_rows;
 
 #ifdef __cplusplus
 }

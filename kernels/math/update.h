@@ -26,6 +26,7 @@ typedef struct {
     float gain1, gain2;
     float epsilon;
     float weight_decay;
+    int32_t lazy; /* see OP_UPDATE_ROWS */
 } UpdateAttributes;
 
 /* What all weights share in one step. */

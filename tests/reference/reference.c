@@ -349,6 +349,45 @@ static void update(const OpSpec *spec, Arrays in, Arrays out) {
             update_weight(with, *in[0], *in[1] + 1, in[k][i], out, i);
 }
 
+static void sum_rows(const OpSpec *spec, Arrays in, Arrays out) {
+    const int64_t count = spec->inputs[1].shape.dims[0], width = spec->inputs[1].shape.dims[1];
+    for (int64_t i = 0; i < count * width; i++) out[1][i] = 0;
+    for (int64_t i = 0; i < count; i++) {
+        int64_t below = 0, equal_before = 0;
+        for (int64_t k = 0; k < count; k++) {
+            below += in[0][k] < in[0][i];
+            equal_before += k < i && in[0][k] == in[0][i];
+        }
+        out[0][below + equal_before] = in[0][i];
+        for (int64_t c = 0; c < width; c++) out[1][below * width + c] += in[1][i * width + c];
+    }
+}
+
+/* The values that a row list has for a row, or NULL. */
+static const double *listed(const Layout *values, Arrays list, int64_t row) {
+    for (int64_t i = 0; i < values->shape.dims[0]; i++)
+        if (list[0][i] == (double)row) return list[1] + i * values->shape.dims[1];
+    return NULL;
+}
+
+static void scatter(const OpSpec *spec, Arrays in, Arrays out) {
+    const int64_t *dims = spec->outputs->shape.dims;
+    for (int64_t row = 0; row < dims[0]; row++) {
+        const double *values = listed(&spec->inputs[1], in, row);
+        for (int64_t c = 0; c < dims[1]; c++) out[0][row * dims[1] + c] = values ? values[c] : 0;
+    }
+}
+
+static void update_rows(const OpSpec *spec, Arrays in, Arrays out) {
+    const UpdateAttributes *with = spec->attributes;
+    const int64_t *dims = spec->outputs->shape.dims;
+    for (int64_t row = 0; row < dims[0]; row++) {
+        const double *values = listed(&spec->inputs[3], in + 2, row);
+        for (int64_t c = 0; c < dims[1] && (values || !with->lazy); c++)
+            update_weight(with, *in[0], *in[1] + 1, values ? values[c] : 0, out, row * dims[1] + c);
+    }
+}
+
 void reference_run(const OpSpec *spec, double *const *inputs, double *const *outputs) {
     static void (*const ops[OP_KIND_COUNT])(const OpSpec *spec, Arrays in, Arrays out) = {
         [OP_MAP] = map,
@@ -364,6 +403,9 @@ void reference_run(const OpSpec *spec, double *const *inputs, double *const *out
         [OP_SOFTMAX] = softmax,
         [OP_GATHER] = gather,
         [OP_UPDATE] = update,
+        [OP_SUM_ROWS] = sum_rows,
+        [OP_SCATTER] = scatter,
+        [OP_UPDATE_ROWS] = update_rows,
     };
     ops[spec->kind](spec, inputs, outputs);
 }

@@ -16,4 +16,7 @@ KernelTable PER_ISA(cpu_kernels) = {
     [OP_SOFTMAX] = IN_ORDER(&KERNEL(softmax)),
     [OP_GATHER] = IN_ORDER(&KERNEL(gather)),
     [OP_UPDATE] = IN_ORDER(&KERNEL(update)),
+    [OP_SUM_ROWS] = IN_ORDER(&KERNEL(sum_rows)),
+    [OP_SCATTER] = IN_ORDER(&KERNEL(scatter)),
+    [OP_UPDATE_ROWS] = IN_ORDER(&KERNEL(update_rows)),
 };

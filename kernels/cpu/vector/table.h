@@ -8,6 +8,6 @@
 
 extern const KernelImpl KERNEL(map), KERNEL(reduce), KERNEL(matmul), KERNEL(pool),
     KERNEL(pool_grad), KERNEL(batch_norm), KERNEL(batch_norm_grad), KERNEL(softmax), KERNEL(gather),
-    KERNEL(update);
+    KERNEL(update), KERNEL(sum_rows), KERNEL(scatter), KERNEL(update_rows);
 
 #endif

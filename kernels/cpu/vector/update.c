@@ -1,5 +1,6 @@
-/* OP_UPDATE. Every thread takes a share of every variable. */
+/* OP_UPDATE and OP_UPDATE_ROWS. Every thread takes a share of every variable. */
 #include "kernels/cpu/vector/table.h"
+#include "kernels/math/rows.h"
 
 enum { SHARE_UNIT = 256 }; /* weights; keeps threads off each other's cache lines */
 
@@ -60,3 +61,63 @@ static Status launch(Stream *stream, const Call *call) {
 }
 
 const KernelImpl KERNEL(update) = {"update", .launch = launch};
+
+enum { ZEROS = 1024, PREFETCH_ROWS = 6, CACHE_LINE_FLOATS = 16 };
+
+/* Updates `count` weights from `first` on. A NULL gradient is all zeros. */
+static void update_span(const Call *call, const UpdateStep *step, const float *gradient,
+                        int64_t first, int64_t count) {
+    static const float zeros[ZEROS];
+    const int64_t most = gradient ? count : ZEROS;
+    for (int64_t at = 0; at < count; at += most) {
+        void *state[1 + MAX_SLOTS] = {0};
+        for (int k = 0; k < call->kernel->spec.output_count; k++)
+            state[k] = (float *)call->outputs[k] + first + at;
+        rules[step->with.rule](*step, gradient ? gradient : zeros, state,
+                               (Range){0, min_i64(most, count - at)});
+    }
+}
+
+/* A lazy update waits on nothing but memory, a few cache lines here and there. */
+static void prefetch_row(const Call *call, int64_t row, int64_t width) {
+    for (int k = 0; k < call->kernel->spec.output_count; k++)
+        for (int64_t at = 0; at < min_i64(width, ZEROS); at += CACHE_LINE_FLOATS)
+            __builtin_prefetch((const float *)call->outputs[k] + row * width + at, 1);
+}
+
+static void update_rows_part(const void *context, Part part) {
+    const Call *call = context;
+    const OpSpec *spec = &call->kernel->spec;
+    const UpdateAttributes *with = spec->attributes;
+    const UpdateStep step =
+        update_begin(*with, *(const float *)call->inputs[0], *(const int32_t *)call->inputs[1]);
+    const int32_t *rows = call->inputs[2];
+    const int64_t count = spec->inputs[3].shape.dims[0], width = spec->inputs[3].shape.dims[1];
+    /* A lazy update shares out the list, and any other the table. */
+    const Range table = part_range(part, spec->outputs->shape.dims[0]);
+    const Range list = with->lazy ? part_range(part, count)
+                                  : (Range){rows_below(rows, count, table.begin),
+                                            rows_below(rows, count, table.end)};
+    int64_t next = table.begin;
+    for (int64_t i = list.begin; i < list.end; i++) {
+        if (with->lazy && i + PREFETCH_ROWS < list.end)
+            prefetch_row(call, rows[i + PREFETCH_ROWS], width);
+        if (!rows_is_first(rows, i)) continue;
+        if (!with->lazy) update_span(call, &step, NULL, next * width, (rows[i] - next) * width);
+        update_span(call, &step, (const float *)call->inputs[3] + i * width, rows[i] * width,
+                    width);
+        next = rows[i] + 1;
+    }
+    if (!with->lazy) update_span(call, &step, NULL, next * width, (table.end - next) * width);
+}
+
+static Status launch_rows(Stream *stream, const Call *call) {
+    (void)stream;
+    const OpSpec *spec = &call->kernel->spec;
+    const bool lazy = ((const UpdateAttributes *)spec->attributes)->lazy;
+    const int64_t weights = shape_elements(lazy ? spec->inputs[3].shape : spec->outputs->shape);
+    cpu_parallel(cpu_parts(call->kernel, 2 * weights), update_rows_part, call);
+    return OK;
+}
+
+const KernelImpl KERNEL(update_rows) = {"update_rows", .launch = launch_rows};

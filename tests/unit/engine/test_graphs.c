@@ -193,6 +193,15 @@ static Value *move_dropout(Maker *m, Value *x) {
     return graph_multiply(m->g, x, graph_random_uniform(m->g, value_shape(x), 0));
 }
 
+/* Twice from one table, with ids that repeat and that lie out of range. */
+static Value *move_take(Maker *m, Value *x) {
+    const int32_t ids[] = {pick(m, 3), -1, pick(m, 9)}, others[] = {1, pick(m, 2), 1};
+    Value *taken = graph_take(m->g, x, graph_constant(m->g, DTYPE_I32, SHAPE(3), ids));
+    Value *distinct =
+        graph_take_distinct(m->g, x, graph_constant(m->g, DTYPE_I32, SHAPE(3), others));
+    return graph_add(m->g, taken, distinct);
+}
+
 /* Longer than one program. */
 static Value *move_chain(Maker *m, Value *x) {
     Value *other = weight(m, channels_of(x));
@@ -204,7 +213,7 @@ static Value *(*const moves[])(Maker *, Value *) = {
     move_unary,   move_binary,         move_binary,    move_where,   move_matmul,
     move_conv,    move_conv,           move_pool,      move_reduce,  move_batch_norm,
     move_softmax, move_conv_transpose, move_transpose, move_reshape, move_slice,
-    move_pad,     move_concatenate,    move_dropout,   move_chain,
+    move_pad,     move_concatenate,    move_dropout,   move_chain,   move_take,
 };
 
 /* An optimizer step, and writes whose order matters: a swap, and a transposition in place. */
