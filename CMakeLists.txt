@@ -24,6 +24,15 @@ if(FITD_SANITIZE)
   add_link_options(-fsanitize=${FITD_SANITIZE})
 endif()
 
+# Where ccache is installed, all checkouts share their object files.
+find_program(CCACHE ccache)
+if(CCACHE)
+  foreach(language C CXX CUDA)
+    set(CMAKE_${language}_COMPILER_LAUNCHER
+      env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${CCACHE})
+  endforeach()
+endif()
+
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 include(cmake/targets.cmake)

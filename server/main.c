@@ -1,8 +1,10 @@
 /* fitd: puts the server's parts together, waits for a signal, and takes them apart. */
 #include <arpa/inet.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "server/devices.h"
 #include "server/monitor/log.h"
@@ -104,6 +106,19 @@ done:
     return status;
 }
 
+/* By default an OpenMP thread spins for milliseconds at a barrier. Where another program holds one
+ * of the cores, that makes each op cost a time slice. libgomp reads the setting as it is loaded, so
+ * the program starts again with it, or goes on as it is if that fails. There are no threads yet. */
+static void shorten_spinning(char **argv) {
+    char program[PATH_MAX] = "";
+    // NOLINTBEGIN(concurrency-mt-unsafe)
+    if (getenv("GOMP_SPINCOUNT") || getenv("OMP_WAIT_POLICY")) return;
+    if (readlink("/proc/self/exe", program, sizeof program - 1) > 0 &&
+        setenv("GOMP_SPINCOUNT", "5000", 1) == 0)
+        execv(program, argv);
+    // NOLINTEND(concurrency-mt-unsafe)
+}
+
 int main(int argc, char **argv) {
     Flags flags;
     Host host;
@@ -118,6 +133,7 @@ int main(int argc, char **argv) {
         return EXIT_USAGE;
     }
 
+    shorten_spinning(argv);
     LogLevel level = LOG_DEBUG;
     while (strcmp(log_level_name(level), flags.log_level) != 0) level++;
     Logger logger = stderr_logger(&level);
