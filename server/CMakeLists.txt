@@ -20,4 +20,3 @@ file(GLOB sources CONFIGURE_DEPENDS *.c jobs/*.c monitor/*.c services/*.c store/
 add_executable(fitd ${sources} ${CMAKE_CURRENT_BINARY_DIR}/google/protobuf/descriptor.pb-c.c)
 target_include_directories(fitd SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(fitd PRIVATE rpc engine kernels_cpu PkgConfig::sqlite PkgConfig::libcrypto)
-add_dependencies(fitd fitd-weights)

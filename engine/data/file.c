@@ -13,7 +13,9 @@
 
 #include "common/checked.h"
 
-static_assert(BYTE_ORDER == LITTLE_ENDIAN, "files are mapped as they are");
+#if BYTE_ORDER != LITTLE_ENDIAN
+#error "datasets are little-endian, and are mapped as they are"
+#endif
 
 enum { VERSION = 1, ALIGNMENT = 256 };
 

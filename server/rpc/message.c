@@ -51,7 +51,7 @@ static Status check_string(const ProtobufCFieldDescriptor *field, const char *te
     const char *end = text;
     for (int length; (length = utf8_length(end));) end += length;
     if (*end) return INVALID("%s is not valid UTF-8", field->name);
-    if ((size_t)(end - text) + 1 != ((const Prefix *)(const void *)text)[-1].size)
+    if ((size_t)(end - text) + 1 != ((const Prefix *)text)[-1].size)
         return INVALID("%s holds a NUL character", field->name);
     return OK;
 }

@@ -1,14 +1,17 @@
 """The program: its flags and log, how it stops, and what it finds when it starts again."""
 
 import os
+import random
 import re
 import resource
 import signal
 import sqlite3
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import grpc
 import numpy as np
 import pytest
 
@@ -116,6 +119,42 @@ def test_a_signal_stops_it_cleanly_with_calls_of_every_kind_open(start_server, n
     assert upload.exception() is not None
     over.set()
     assert server.process.wait() == 0
+    assert wire.stored_files(server, "incoming") == set()
+
+
+def test_it_stops_cleanly_among_calls_that_end_at_any_moment(start_server):
+    server = start_server()
+    prediction = predict_pb2.PredictRequest(
+        model={"json": CLASSIFIER}, data=wire.inline(blobs()[0])
+    )
+    upload = wire.dataset_messages(*blobs(), chunk=200)
+    calls = [
+        lambda timeout: list(server.jobs.Fit(wire.fit_request(epochs=3), timeout=timeout)),
+        lambda timeout: server.predictions.Predict(prediction, timeout=timeout),
+        lambda timeout: server.datasets.UploadDataset(iter(upload), timeout=timeout),
+    ]
+    codes, over = [], threading.Event()
+
+    def client(seed):
+        chance = random.Random(seed)
+        while not over.is_set():
+            try:
+                chance.choice(calls)(10 ** chance.uniform(-3.5, 0))
+                codes.append(Code.OK)
+            except grpc.RpcError as error:
+                codes.append(error.code())
+
+    with ThreadPoolExecutor(6) as threads:
+        clients = [threads.submit(client, seed) for seed in range(6)]
+        try:
+            wire.eventually(lambda: len(codes) > 200 and Code.OK in codes)
+            server.process.terminate()
+            assert server.process.wait() == 0
+        finally:
+            over.set()
+    for finished in clients:
+        finished.result()
+    assert set(codes) <= {Code.OK, Code.DEADLINE_EXCEEDED, Code.CANCELLED, Code.UNAVAILABLE}
     assert wire.stored_files(server, "incoming") == set()
 
 

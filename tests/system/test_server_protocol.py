@@ -108,12 +108,13 @@ def test_idle_watchers_hold_no_thread_and_calls_have_a_limit(start_server):
     server = start_server("--workers", 1, "--max-calls", 1000)
     wire.watch_until(server, wire.submit_endless(server).id, "log")
     request = job_pb2.WatchJobRequest(job_id=wire.submit(server).id)
-    calls = []
+    calls = [server.jobs.WatchJob(request) for _ in range(990)]
+    for call in calls:
+        next(call)
     with fails(Code.RESOURCE_EXHAUSTED, "--max-calls"):
-        for _ in range(1001):
+        while len(calls) <= 1000:
             calls.append(server.jobs.WatchJob(request))
             next(calls[-1])
-    assert len(calls) > 990
     assert len(os.listdir(f"/proc/{server.process.pid}/task")) < 300
     assert server.channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
 

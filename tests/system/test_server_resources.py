@@ -1,6 +1,7 @@
 """Uploading, reading, listing and predicting."""
 
 import hashlib
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -181,10 +182,12 @@ def test_a_broken_upload_leaves_nothing(start_server, kind):
 
 
 def test_a_short_prediction_has_its_own_rows_whatever_the_steps_per_execution(server):
-    job = wire.final(wire.fit(server, execution={"steps_per_execution": 100}))
+    compiled = {"compile_config": {**wire.CLASSIFYING, "steps_per_execution": 100}}
+    model = {"json": json.dumps({**json.loads(CLASSIFIER), **compiled})}
+    assert wire.final(wire.fit(server, model=model)).execution.steps_per_execution == 100
     x, _ = blobs(100)
-    whole = wire.predict(server, {"job_id": job.id}, x, batch_size=7)
-    short = wire.predict(server, {"job_id": job.id}, x[:2])
+    whole = wire.predict(server, model, x, batch_size=7)
+    short = wire.predict(server, model, x[:2])
     assert (short.shape, whole.shape) == ((2, 3), (100, 3))
     np.testing.assert_allclose(short, whole[:2], rtol=1e-5)
 
