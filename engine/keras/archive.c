@@ -102,7 +102,10 @@ static Status unpack(zip_t *zip, const char *name, int64_t limit, FILE *out) {
     char *buffer = malloc(COPY_BYTES);
     TRY(allocated(buffer));
     if (zip_stat(zip, name, 0, &about) == 0) member = zip_fopen(zip, name, 0);
-    if (!member) TRY(zip_failure(zip_get_error(zip), name));
+    if (!member) {
+        status = zip_failure(zip_get_error(zip), name);
+        goto done;
+    }
     if (about.size > (uint64_t)limit) TRY(over_limit(name, about.size, limit));
 
     /* The read that finds the end is the one that compares the checksum. */

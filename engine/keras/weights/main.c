@@ -1,5 +1,4 @@
 /* fitd-weights: see protocol.h. It confines itself before HDF5 sees a byte of the input. */
-#include <errno.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,7 +22,7 @@ void fail(StatusCode code, const char *format, ...) {
 
 void emit(const void *bytes, int64_t size) {
     if (fwrite(bytes, 1, (size_t)size, stdout) != (size_t)size || fflush(stdout) != 0)
-        fail(STATUS_RESOURCE_EXHAUSTED, "no room for the weights: %s", strerror(errno));
+        fail(STATUS_RESOURCE_EXHAUSTED, "no room for the weights: %m");
 }
 
 static void set_limit(int resource, int64_t value, bool for_good) {
@@ -33,7 +32,7 @@ static void set_limit(int resource, int64_t value, bool for_good) {
         if (for_good) limit.rlim_max = limit.rlim_cur;
         if (setrlimit(resource, &limit) == 0) return;
     }
-    fail(STATUS_INTERNAL, "cannot set resource limit %d: %s", resource, strerror(errno));
+    fail(STATUS_INTERNAL, "cannot set resource limit %d: %m", resource);
 }
 
 static void limit_memory(const Input *input, int64_t bytes, bool for_good) {
@@ -70,12 +69,11 @@ int main(int argc, char **argv) {
         fail(STATUS_INTERNAL, "fitd-weights is a part of fitd, which starts it when needed\n");
 
     struct stat file;
-    if (fstat(STDIN_FILENO, &file) != 0) fail(STATUS_INTERNAL, "no input: %s", strerror(errno));
+    if (fstat(STDIN_FILENO, &file) != 0) fail(STATUS_INTERNAL, "no input: %m");
     Input input = {.size = file.st_size};
     if (input.size)
         input.bytes = mmap(NULL, (size_t)input.size, PROT_READ, MAP_PRIVATE, STDIN_FILENO, 0);
-    if (input.bytes == MAP_FAILED)
-        fail(STATUS_RESOURCE_EXHAUSTED, "cannot map the weights: %s", strerror(errno));
+    if (input.bytes == MAP_FAILED) fail(STATUS_RESOURCE_EXHAUSTED, "cannot map the weights: %m");
 
     int64_t limit = reading ? min_i64(strtoll(argv[2], NULL, 10), INT64_C(1) << 56) : input.size;
     confine(&input, limit);

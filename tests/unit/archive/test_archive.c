@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include <cmocka.h>
@@ -38,8 +39,7 @@ static void assert_fails(Status status, StatusCode code, const char *part) {
 
 static void save(const char *path, const char *bytes, size_t size) {
     FILE *file = fopen(path, "wb");
-    assert_int_equal(fwrite(bytes, 1, size, file), size);
-    fclose(file);
+    assert_true(file && fwrite(bytes, 1, size, file) == size && fclose(file) == 0);
 }
 
 /* Writes a small model, and gives the file's content. */
@@ -57,14 +57,13 @@ static size_t write_sample(const char *path, char bytes[FILE_BYTES]) {
                        .group_count = COUNT_OF(groups)};
     assert_ok(archive_write(&archive, path));
     FILE *file = fopen(path, "rb");
-    size_t size = fread(bytes, 1, FILE_BYTES, file);
-    assert_true(feof(file));
-    fclose(file);
+    size_t size = file ? fread(bytes, 1, FILE_BYTES, file) : 0;
+    assert_true(file && fclose(file) == 0 && size < FILE_BYTES);
     return size;
 }
 
 static void reads_what_it_wrote(void **path) {
-    char bytes[FILE_BYTES];
+    char bytes[FILE_BYTES] = {0};
     write_sample(*path, bytes);
     Archive *archive;
     assert_ok(archive_read(*path, &DEFAULT_MODEL_LIMITS, &archive));
@@ -87,8 +86,8 @@ static void reads_what_it_wrote(void **path) {
 static void writes_the_same_bytes_later_and_elsewhere(void **path) {
     char first[FILE_BYTES], second[FILE_BYTES];
     size_t size = write_sample(*path, first);
-    sleep(1); /* HDF5 stamps whole seconds */
-    setenv("TZ", "EAST-9", 1);
+    nanosleep(&(struct timespec){.tv_sec = 1}, NULL); /* HDF5 stamps whole seconds */
+    setenv("TZ", "EAST-9", 1); // NOLINT(concurrency-mt-unsafe): there is one thread
     assert_int_equal(write_sample(*path, second), size);
     assert_memory_equal(first, second, size);
 }
@@ -109,7 +108,7 @@ static void reads_json_with_a_bom(void **path) {
 }
 
 static void names_the_limit(void **path) {
-    char bytes[FILE_BYTES];
+    char bytes[FILE_BYTES] = {0};
     write_sample(*path, bytes);
     Archive *archive;
     StatusCode code = STATUS_RESOURCE_EXHAUSTED;
@@ -139,7 +138,7 @@ static void says_what_another_file_is(void **path) {
 }
 
 static void refuses_a_cut_or_changed_file(void **path) {
-    char bytes[FILE_BYTES];
+    char bytes[FILE_BYTES] = {0};
     size_t size = write_sample(*path, bytes);
     Archive *archive;
     for (size_t cut = 2; cut < size; cut += 997) {
