@@ -1,0 +1,374 @@
+/* The C client of fitd. Link with -lfitd.
+ *
+ * A function that can fail returns NULL for success, or an error for the caller to free; its result
+ * is then NULL. Calls block. Threads may share a client, but not an upload or a stream of events.
+ *
+ * A program built against this header works with every later library:
+ * - A struct that the caller fills starts with its `size`, which its macro sets. Fields are only
+ *   added at the end, and 0 always means the default.
+ * - A struct that the library returns may grow at its end too, so never make one. Its strings are
+ *   never NULL, and one fitd_free releases it with all that it points to.
+ * - An enum may gain values. fitd_tensor and fitd_metric never change. */
+#ifndef FITD_H
+#define FITD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define FITD_API __attribute__((visibility("default")))
+#define FITD_CALL FITD_API __attribute__((warn_unused_result))
+
+FITD_API const char *fitd_version(void);
+
+/* Releases a result. Like every function that frees or destroys, it accepts NULL. */
+FITD_API void fitd_free(void *result);
+
+/* Errors */
+
+typedef struct fitd_error fitd_error;
+
+/* gRPC's status codes. */
+typedef enum {
+    FITD_OK = 0,
+    FITD_CANCELLED = 1,
+    FITD_UNKNOWN = 2,
+    FITD_INVALID_ARGUMENT = 3,
+    FITD_DEADLINE_EXCEEDED = 4,
+    FITD_NOT_FOUND = 5,
+    FITD_ALREADY_EXISTS = 6,
+    FITD_PERMISSION_DENIED = 7,
+    FITD_RESOURCE_EXHAUSTED = 8,
+    FITD_FAILED_PRECONDITION = 9,
+    FITD_ABORTED = 10,
+    FITD_OUT_OF_RANGE = 11,
+    FITD_UNIMPLEMENTED = 12,
+    FITD_INTERNAL = 13,
+    FITD_UNAVAILABLE = 14,
+    FITD_DATA_LOSS = 15,
+    FITD_UNAUTHENTICATED = 16
+} fitd_code;
+
+FITD_API fitd_code fitd_error_code(const fitd_error *error);
+/* Like all text from a server, it may hold control characters. */
+FITD_API const char *fitd_error_message(const fitd_error *error);
+FITD_API void fitd_error_free(fitd_error *error);
+
+/* Clients */
+
+typedef struct fitd_client fitd_client;
+
+typedef struct {
+    size_t size;
+    const char *address;    /* by default $FITD_SERVER, or else 127.0.0.1:50051 */
+    double timeout_seconds; /* for each call to the server, streams included; by default none */
+} fitd_client_options;
+
+#define FITD_CLIENT_OPTIONS(...)                                                                   \
+    ((fitd_client_options){.size = sizeof(fitd_client_options), __VA_ARGS__})
+
+/* `options` may be NULL. The first call makes the connection. */
+FITD_CALL fitd_error *fitd_client_create(const fitd_client_options *options, fitd_client **client);
+
+/* Makes the client's present and future calls fail with FITD_CANCELLED. Jobs go on. Any thread or
+ * signal handler may call. */
+FITD_API void fitd_client_interrupt(fitd_client *client);
+
+/* After its uploads and streams have been destroyed. */
+FITD_API void fitd_client_destroy(fitd_client *client);
+
+/* Tensors */
+
+typedef enum {
+    FITD_FLOAT32 = 1,
+    FITD_FLOAT64 = 2,
+    FITD_FLOAT16 = 3,
+    FITD_INT8 = 4,
+    FITD_INT16 = 5,
+    FITD_INT32 = 6,
+    FITD_INT64 = 7,
+    FITD_UINT8 = 8,
+    FITD_UINT16 = 9,
+    FITD_UINT32 = 10,
+    FITD_UINT64 = 11,
+    FITD_BOOL = 12
+} fitd_dtype;
+
+FITD_API size_t fitd_dtype_size(fitd_dtype dtype);      /* 0 for an unknown one */
+FITD_API const char *fitd_dtype_name(fitd_dtype dtype); /* NumPy's: "float32" */
+
+#define FITD_MAX_RANK 8
+
+typedef struct {
+    const char *name; /* of the model's input or output; unnamed tensors match by position */
+    fitd_dtype dtype; /* float32 if 0 */
+    int32_t rank;
+    int64_t shape[FITD_MAX_RANK]; /* the first axis counts rows; -1 in a model is any size */
+    const void *data;             /* row-major and little-endian; NULL in a description */
+} fitd_tensor;
+
+/* Inputs and targets with the same number of rows. */
+typedef struct {
+    size_t size;
+    const fitd_tensor *x;
+    size_t x_count;
+    const fitd_tensor *y;
+    size_t y_count;
+} fitd_data;
+
+#define FITD_DATA(...) ((fitd_data){.size = sizeof(fitd_data), __VA_ARGS__})
+
+/* Stored models and datasets. Times are seconds since 1970. Lists have the newest first, and hold
+ * at most `limit` items, or all if that is 0. */
+
+typedef struct {
+    const char *id;
+    const char *name;
+    int64_t size_bytes;
+    double create_time;
+} fitd_model;
+
+typedef struct {
+    const char *id;
+    int64_t rows;
+    const fitd_tensor *x;
+    size_t x_count;
+    const fitd_tensor *y;
+    size_t y_count;
+    int64_t size_bytes;
+    double create_time;
+} fitd_dataset;
+
+typedef struct {
+    const fitd_model **items;
+    size_t count;
+} fitd_model_list;
+
+typedef struct {
+    const fitd_dataset **items;
+    size_t count;
+} fitd_dataset_list;
+
+/* An upload's `flags`. The server deletes a temporary upload after a while. */
+#define FITD_TEMPORARY 1u
+
+/* `path` is a .keras file or a model's JSON. */
+FITD_CALL fitd_error *fitd_upload_model(fitd_client *client, const char *path, uint32_t flags,
+                                        fitd_model **model);
+/* `path` changes only once the whole file has arrived. */
+FITD_CALL fitd_error *fitd_download_model(fitd_client *client, const char *id, const char *path);
+FITD_CALL fitd_error *fitd_get_model(fitd_client *client, const char *id, fitd_model **model);
+FITD_CALL fitd_error *fitd_list_models(fitd_client *client, size_t limit, fitd_model_list **list);
+FITD_CALL fitd_error *fitd_delete_model(fitd_client *client, const char *id);
+
+FITD_CALL fitd_error *fitd_upload_dataset(fitd_client *client, const fitd_data *data,
+                                          uint32_t flags, fitd_dataset **dataset);
+FITD_CALL fitd_error *fitd_get_dataset(fitd_client *client, const char *id, fitd_dataset **dataset);
+FITD_CALL fitd_error *fitd_list_datasets(fitd_client *client, size_t limit,
+                                         fitd_dataset_list **list);
+FITD_CALL fitd_error *fitd_delete_dataset(fitd_client *client, const char *id);
+
+/* For a dataset that is not in memory: describe it, then write the elements of each tensor of x and
+ * then of y, in pieces of any size. An upload that is destroyed unfinished stores nothing. */
+typedef struct fitd_upload fitd_upload;
+
+FITD_CALL fitd_error *fitd_upload_create(fitd_client *client, const fitd_data *description,
+                                         uint32_t flags, fitd_upload **upload);
+FITD_CALL fitd_error *fitd_upload_write(fitd_upload *upload, const void *bytes, size_t size);
+FITD_CALL fitd_error *fitd_upload_finish(fitd_upload *upload, fitd_dataset **dataset);
+FITD_API void fitd_upload_destroy(fitd_upload *upload);
+
+/* Requests */
+
+/* What to fit, evaluate, predict or check. Setting a field that the call has no use for is an
+ * error. api/fitd/v1 gives each field's meaning and default. */
+typedef struct {
+    size_t size;
+    /* One of these four. */
+    const char *model_path; /* a .keras or JSON file on this machine */
+    const char *model_json;
+    const char *model_id;
+    const char *model_job_id; /* what that fit has trained */
+    /* In place of the model's own: names like "adam", or JSON as in a Keras config. */
+    const char *optimizer;
+    const char *loss;
+    const char *const *metrics; /* ends with NULL */
+    /* One of these two. `data` may have any size. */
+    const fitd_data *data;
+    const char *dataset_id;
+    int64_t batch_size;
+    /* For a fit. At most one of the three sources of validation data. */
+    int64_t epochs;
+    int64_t no_shuffle; /* 1 keeps the rows in order */
+    double validation_split;
+    const fitd_data *validation_data;
+    const char *validation_dataset_id;
+    int64_t validation_batch_size;
+    /* For a fit or an evaluation. */
+    const uint64_t *seed;
+    int64_t steps_per_execution;
+    int64_t unrolled_steps_per_execution;
+    int64_t threads;
+} fitd_request;
+
+#define FITD_REQUEST(...) ((fitd_request){.size = sizeof(fitd_request), __VA_ARGS__})
+
+typedef struct {
+    const char *layer; /* empty where the problem is not in a layer */
+    const char *field; /* empty where it is not in one field */
+    const char *message;
+} fitd_problem;
+
+typedef struct {
+    const fitd_problem **problems; /* none if the model will run */
+    size_t problem_count;
+    const fitd_tensor *inputs;
+    size_t input_count;
+    const fitd_tensor *outputs;
+    size_t output_count;
+} fitd_report;
+
+FITD_CALL fitd_error *fitd_check_model(fitd_client *client, const fitd_request *request,
+                                       fitd_report **report);
+
+/* Jobs */
+
+typedef enum { FITD_JOB_FIT = 1, FITD_JOB_EVALUATE = 2 } fitd_job_kind;
+
+typedef enum {
+    FITD_JOB_QUEUED = 1,
+    FITD_JOB_RUNNING = 2,
+    FITD_JOB_SUCCEEDED = 3,
+    FITD_JOB_FAILED = 4,
+    FITD_JOB_CANCELLED = 5
+} fitd_job_state;
+
+typedef struct {
+    const char *name;
+    double value;
+} fitd_metric;
+
+typedef struct {
+    int64_t epoch, epochs;  /* `epoch` counts from 0 */
+    int64_t batch, batches; /* `batch` is the last finished one, counted from 0 */
+    const fitd_metric *logs;
+    size_t log_count;
+    double seconds; /* spent on the epoch, apart from validation */
+    double validation_seconds;
+} fitd_progress;
+
+typedef struct {
+    const char *id;
+    fitd_job_kind kind;
+    fitd_job_state state;
+    bool finished;        /* the state is final */
+    fitd_code error_code; /* why it failed */
+    const char *error_message;
+    const char *model_name;
+    const char *result_model_id;   /* once a fit has succeeded */
+    const fitd_progress *progress; /* NULL before the first batch */
+    const fitd_metric *logs;       /* of the last finished epoch, or an evaluation's result */
+    size_t log_count;
+    /* What it runs with, once it has started. */
+    const char *device;
+    uint64_t seed;
+    int64_t steps_per_execution, unrolled_steps_per_execution, threads;
+    double create_time, start_time, end_time; /* 0 until then */
+} fitd_job;
+
+typedef struct {
+    const fitd_job **items;
+    size_t count;
+} fitd_job_list;
+
+typedef enum {
+    FITD_EVENT_UNKNOWN = 0, /* from a later server */
+    FITD_EVENT_STATE = 1,
+    FITD_EVENT_LOG = 2,
+    FITD_EVENT_BATCH = 3,
+    FITD_EVENT_EPOCH = 4
+} fitd_event_kind;
+
+typedef enum {
+    FITD_LOG_DEBUG = 1,
+    FITD_LOG_INFO = 2,
+    FITD_LOG_WARNING = 3,
+    FITD_LOG_ERROR = 4
+} fitd_log_level;
+
+typedef struct {
+    const char *job_id;
+    int64_t sequence;
+    double time;
+    fitd_event_kind kind;
+    fitd_log_level level;          /* of a log event */
+    const char *message;           /* of a log event */
+    const fitd_job *job;           /* of a state event, or NULL */
+    const fitd_progress *progress; /* of a batch or epoch event, or NULL */
+} fitd_event;
+
+typedef struct fitd_events fitd_events;
+
+/* These submit a job and give its events. The stream fails as the job does. */
+FITD_CALL fitd_error *fitd_fit(fitd_client *client, const fitd_request *request,
+                               fitd_events **events);
+FITD_CALL fitd_error *fitd_evaluate(fitd_client *client, const fitd_request *request,
+                                    fitd_events **events);
+
+/* A job's events after that sequence number, past and future. The stream ends without an error,
+ * whatever became of the job. */
+FITD_CALL fitd_error *fitd_watch_job(fitd_client *client, const char *id, int64_t after_sequence,
+                                     fitd_events **events);
+
+/* Waits for the next event, which is NULL after the last. The stream owns it, and it lasts until
+ * there is another. */
+FITD_CALL fitd_error *fitd_events_next(fitd_events *events, const fitd_event **event);
+/* Waits at most that long, and tells whether fitd_events_next would return at once. */
+FITD_API bool fitd_events_wait(fitd_events *events, double seconds);
+/* The job goes on. */
+FITD_API void fitd_events_destroy(fitd_events *events);
+
+/* Queues a job and returns at once. */
+FITD_CALL fitd_error *fitd_submit_job(fitd_client *client, fitd_job_kind kind,
+                                      const fitd_request *request, fitd_job **job);
+FITD_CALL fitd_error *fitd_get_job(fitd_client *client, const char *id, fitd_job **job);
+FITD_CALL fitd_error *fitd_list_jobs(fitd_client *client, size_t limit, fitd_job_list **list);
+/* Asks the job to stop. It has stopped when its state says so. */
+FITD_CALL fitd_error *fitd_cancel_job(fitd_client *client, const char *id, fitd_job **job);
+FITD_CALL fitd_error *fitd_delete_job(fitd_client *client, const char *id);
+
+/* Predictions */
+
+typedef struct {
+    const fitd_tensor *outputs;
+    size_t output_count;
+} fitd_prediction;
+
+/* For a result that fits in the server's message limit. */
+FITD_CALL fitd_error *fitd_predict(fitd_client *client, const fitd_request *request,
+                                   fitd_prediction **prediction);
+
+/* The next bytes of one output. The outputs' chunks interleave, and may end within an element. */
+typedef struct {
+    const fitd_tensor *outputs; /* a description of them all */
+    size_t output_count;
+    size_t output_index;
+    int64_t offset; /* in bytes, within that output */
+    const void *bytes;
+    size_t size;
+} fitd_chunk;
+
+/* For a result of any size. `receive` gets each chunk, and returns false to cancel the call. */
+FITD_CALL fitd_error *fitd_stream_predictions(fitd_client *client, const fitd_request *request,
+                                              bool (*receive)(void *context, const fitd_chunk *),
+                                              void *context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,199 @@
+#include "clients/c/request.h"
+
+#include <string.h>
+
+#include "common/checked.h"
+
+#define USE(field, purposes)                                                                       \
+    {#field, offsetof(fitd_request, field), sizeof(__typeof__(((fitd_request *)0)->field)),        \
+     purposes}
+
+enum { FOR_JOB = FOR_FIT | FOR_EVALUATE };
+
+/* The fields that only some calls have a use for. */
+static const struct {
+    const char *name;
+    size_t offset, size;
+    int purposes;
+} uses[] = {
+    USE(optimizer, FOR_JOB | FOR_CHECK),
+    USE(loss, FOR_JOB | FOR_CHECK),
+    USE(metrics, FOR_JOB | FOR_CHECK),
+    USE(data, FOR_JOB | FOR_PREDICT),
+    USE(dataset_id, FOR_JOB | FOR_PREDICT),
+    USE(batch_size, FOR_JOB | FOR_PREDICT),
+    USE(epochs, FOR_FIT),
+    USE(no_shuffle, FOR_FIT),
+    USE(validation_split, FOR_FIT),
+    USE(validation_data, FOR_FIT),
+    USE(validation_dataset_id, FOR_FIT),
+    USE(validation_batch_size, FOR_FIT),
+    USE(seed, FOR_JOB),
+    USE(steps_per_execution, FOR_JOB),
+    USE(unrolled_steps_per_execution, FOR_JOB),
+    USE(threads, FOR_JOB),
+};
+
+static Status check_fields(const fitd_request *given, Purpose purpose) {
+    static const fitd_request unset;
+    for (int i = 0; i < COUNT_OF(uses); i++) {
+        bool set = memcmp((const char *)given + uses[i].offset, &unset, uses[i].size) != 0;
+        if (set && !(uses[i].purposes & purpose))
+            return INVALID("%s does not apply to this call", uses[i].name);
+    }
+    if (!!given->model_path + !!given->model_json + !!given->model_id + !!given->model_job_id != 1)
+        return INVALID("set one of model_path, model_json, model_id and model_job_id");
+    if (purpose != FOR_CHECK && !given->data == !given->dataset_id)
+        return INVALID("set one of data and dataset_id");
+    if (given->validation_data && given->validation_dataset_id)
+        return INVALID("set only one of validation_data and validation_dataset_id");
+    if (given->threads != (int32_t)given->threads) return INVALID("threads is out of range");
+    return OK;
+}
+
+Status data_check(const fitd_data *given, bool needs_elements, fitd_data *data, int64_t *bytes) {
+    Status status = OK;
+    *bytes = 0;
+    TRY(sized_copy(data, sizeof *data, given, "fitd_data"));
+    if (!data->x != !data->x_count || !data->y != !data->y_count)
+        TRY(INVALID("x goes with x_count, and y with y_count"));
+    for (size_t i = 0; i < data->x_count + data->y_count; i++) {
+        const fitd_tensor *tensor = data_tensor(data, i);
+        char side = i < data->x_count ? 'x' : 'y';
+        size_t index = i < data->x_count ? i : i - data->x_count;
+        int64_t size;
+        if (!tensor_bytes(tensor, &size) || !checked_add(*bytes, size, bytes))
+            TRY(INVALID("%c[%zu] has an impossible dtype, rank or shape", side, index));
+        if (needs_elements && size && !tensor->data)
+            TRY(INVALID("%c[%zu] has no data", side, index));
+    }
+done:
+    return status;
+}
+
+static Status inline_tensors(Arena *arena, const fitd_data *data, Fitd__V1__Tensors **message) {
+    size_t count = data->x_count + data->y_count;
+    Fitd__V1__Tensor *tensors = ARENA_NEW(arena, Fitd__V1__Tensor, count);
+    Fitd__V1__Tensor **list = ARENA_NEW(arena, Fitd__V1__Tensor *, count);
+    *message = ARENA_NEW(arena, Fitd__V1__Tensors, 1);
+    if (!tensors || !list || !*message) return status_out_of_memory();
+    for (size_t i = 0; i < count; i++) {
+        const fitd_tensor *given = data_tensor(data, i);
+        int64_t bytes;
+        tensor_bytes(given, &bytes);
+        list[i] = &tensors[i];
+        fitd__v1__tensor__init(list[i]);
+        list[i]->name = (char *)given->name;
+        list[i]->dtype = (Fitd__V1__DataType)given->dtype;
+        list[i]->n_shape = (size_t)given->rank;
+        list[i]->shape = (int64_t *)given->shape;
+        list[i]->data = (ProtobufCBinaryData){(size_t)bytes, (uint8_t *)given->data};
+    }
+    **message = (Fitd__V1__Tensors){PROTOBUF_C_MESSAGE_INIT(&fitd__v1__tensors__descriptor),
+                                    data->x_count, list, data->y_count, list + data->x_count};
+    return OK;
+}
+
+/* Leaves `*message` NULL if there is neither `given` nor `id`. */
+static Status prepare_data(fitd_client *client, const fitd_data *given, const char *id,
+                           Arena *arena, Fitd__V1__DataSource **message) {
+    if (!given && !id) return OK;
+    Status status = OK;
+    fitd_dataset *uploaded = NULL;
+    fitd_data data = {0};
+    int64_t bytes = 0;
+    Fitd__V1__DataSource *source = *message = ARENA_NEW(arena, Fitd__V1__DataSource, 1);
+    TRY(allocated(source));
+    fitd__v1__data_source__init(source);
+    if (given) TRY(data_check(given, true, &data, &bytes));
+    if (bytes > CHUNK_BYTES) {
+        TRY(as_status(fitd_upload_dataset(client, given, FITD_TEMPORARY, &uploaded)));
+        id = arena_printf(arena, "%s", uploaded->id);
+        TRY(allocated(id));
+    }
+    if (id) {
+        source->source_case = FITD__V1__DATA_SOURCE__SOURCE_DATASET_ID;
+        source->dataset_id = (char *)id;
+    } else {
+        source->source_case = FITD__V1__DATA_SOURCE__SOURCE_TENSORS;
+        TRY(inline_tensors(arena, &data, &source->tensors));
+    }
+done:
+    fitd_free(uploaded);
+    return status;
+}
+
+static Status prepare_model(fitd_client *client, const fitd_request *given, Arena *arena,
+                            Fitd__V1__ModelSource *source) {
+    Status status = OK;
+    fitd_model *uploaded = NULL;
+    const char *id = given->model_id;
+    if (given->model_path) {
+        TRY(as_status(fitd_upload_model(client, given->model_path, FITD_TEMPORARY, &uploaded)));
+        id = arena_printf(arena, "%s", uploaded->id);
+        TRY(allocated(id));
+    }
+    if (id) {
+        source->source_case = FITD__V1__MODEL_SOURCE__SOURCE_ID;
+        source->id = (char *)id;
+    } else if (given->model_json) {
+        source->source_case = FITD__V1__MODEL_SOURCE__SOURCE_JSON;
+        source->json = (char *)given->model_json;
+    } else {
+        source->source_case = FITD__V1__MODEL_SOURCE__SOURCE_JOB_ID;
+        source->job_id = (char *)given->model_job_id;
+    }
+done:
+    fitd_free(uploaded);
+    return status;
+}
+
+static void copy_options(const fitd_request *given, Request *request) {
+    Fitd__V1__CompileOptions *compile = &request->compile;
+    compile->optimizer = (char *)given->optimizer;
+    compile->loss = (char *)given->loss;
+    compile->metrics = (char **)given->metrics;
+    while (given->metrics && given->metrics[compile->n_metrics]) compile->n_metrics++;
+
+    Fitd__V1__ExecutionOptions *execution = &request->execution;
+    execution->steps_per_execution = given->steps_per_execution;
+    execution->unrolled_steps_per_execution = given->unrolled_steps_per_execution;
+    execution->threads = (int32_t)given->threads;
+    if (given->seed) {
+        execution->seed_option_case = FITD__V1__EXECUTION_OPTIONS__SEED_OPTION_SEED;
+        execution->seed = *given->seed;
+    }
+
+    Fitd__V1__FitRequest *fit = &request->fit;
+    fit->model = &request->model;
+    fit->compile = compile;
+    fit->execution = execution;
+    fit->batch_size = given->batch_size;
+    fit->epochs = given->epochs;
+    fit->validation_split = given->validation_split;
+    fit->validation_batch_size = given->validation_batch_size;
+    fit->shuffle_option_case = FITD__V1__FIT_REQUEST__SHUFFLE_OPTION_SHUFFLE;
+    fit->shuffle = !given->no_shuffle;
+}
+
+Status request_prepare(fitd_client *client, const fitd_request *given, Purpose purpose,
+                       Request *request) {
+    Status status = OK;
+    *request = (Request){FITD__V1__FIT_REQUEST__INIT,
+                         FITD__V1__MODEL_SOURCE__INIT,
+                         FITD__V1__COMPILE_OPTIONS__INIT,
+                         FITD__V1__EXECUTION_OPTIONS__INIT,
+                         {0}};
+    Arena *arena = &request->arena;
+    fitd_request all;
+    TRY(sized_copy(&all, sizeof all, given, "fitd_request"));
+    TRY(check_fields(&all, purpose));
+    copy_options(&all, request);
+    TRY(prepare_model(client, &all, arena, &request->model));
+    TRY(prepare_data(client, all.data, all.dataset_id, arena, &request->fit.data));
+    TRY(status_context(prepare_data(client, all.validation_data, all.validation_dataset_id, arena,
+                                    &request->fit.validation_data),
+                       "validation_data"));
+done:
+    return status;
+}

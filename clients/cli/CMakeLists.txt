@@ -1,0 +1,5 @@
+pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
+
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_executable(fitctl ${sources})
+target_link_libraries(fitctl PRIVATE fitd_client common output_file PkgConfig::libzip)

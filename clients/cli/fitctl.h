@@ -1,0 +1,55 @@
+/* What fitctl's commands share. It reaches the server only through the public fitd.h. */
+#ifndef CLIENTS_CLI_FITCTL_H
+#define CLIENTS_CLI_FITCTL_H
+
+#include "clients/cli/terminal.h"
+
+/* One run of the program: its parsed command line, and its client. */
+typedef struct {
+    const char **operands;
+    int operand_count;
+    fitd_request request; /* the options that go to the server as they are */
+    const char *server, *output, *y, *validation_data, *validation_y;
+    int64_t limit, detach, follow, help, version;
+
+    fitd_client *client;
+    Terminal terminal;
+    Arena arena;
+} Session;
+
+/* The commands. main.c has checked their options and the number of their operands. */
+MUST_CHECK Status command_fit(Session *session);
+MUST_CHECK Status command_evaluate(Session *session);
+MUST_CHECK Status command_logs(Session *session);
+MUST_CHECK Status command_cancel(Session *session);
+MUST_CHECK Status command_jobs(Session *session);
+MUST_CHECK Status command_predict(Session *session);
+MUST_CHECK Status command_check(Session *session);
+MUST_CHECK Status command_upload(Session *session);
+MUST_CHECK Status command_download(Session *session);
+MUST_CHECK Status command_delete(Session *session);
+MUST_CHECK Status command_models(Session *session);
+MUST_CHECK Status command_datasets(Session *session);
+
+/* Takes `error` over. */
+MUST_CHECK Status checked(fitd_error *error);
+
+/* Whether a signal has asked the program to end. */
+bool is_interrupted(void);
+
+/* For `fitctl COMMAND` in a hint: " --server ADDRESS" if that was given. */
+Text server_flag_text(const Session *session);
+
+/* Sets the model of the session's request from the first operand, and uploads it if it is a file.
+ */
+MUST_CHECK Status model_resolve(Session *session);
+
+/* Fails with a list of what the server cannot run in that model. `report` may be NULL. */
+MUST_CHECK Status model_check(Session *session, fitd_report **report);
+
+/* Fails now if `-o` could not be written later, or names a file of data that is being read. */
+MUST_CHECK Status output_check(const Session *session);
+
+MUST_CHECK Status model_download(Session *session, const char *id);
+
+#endif

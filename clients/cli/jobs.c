@@ -1,0 +1,292 @@
+/* Commands that start, follow, list and cancel jobs. */
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "clients/cli/data.h"
+#include "common/checked.h"
+
+/* How long a server may be away, say for a restart, before a watcher gives up. */
+#define RECONNECT_SECONDS 60.0
+/* Past events come without a pause, so one of this length means that they are over. */
+#define QUIET_SECONDS 0.5
+
+enum { RETRY_MICROSECONDS = 100000, LARGE_DATA_ELEMENTS = 1 << 22 };
+
+static const char *state_name(fitd_job_state state) {
+    static const char *const names[] = {"unknown",   "queued", "running",
+                                        "succeeded", "failed", "cancelled"};
+    return names[(unsigned)state < COUNT_OF(names) ? state : 0];
+}
+
+typedef struct {
+    Session *session;
+    const fitd_job *job; /* as it was before the watch */
+    bool as_log;         /* every event is shown, with its time */
+    bool to_the_end;     /* or only up to the present */
+    int64_t sequence;    /* of the last event shown */
+} Watch;
+
+static void show_event(const Watch *watch, const fitd_event *event) {
+    static const char *const levels[] = {"", "debug: ", "", "warning: ", "error: "};
+    Terminal *terminal = &watch->session->terminal;
+    const fitd_progress *progress = event->progress;
+    bool fitting = watch->job->kind == FITD_JOB_FIT;
+    Text stamp = {0}, title = {0};
+    if (watch->as_log) text_append(&stamp, "%s ", time_text(event->time).text);
+    if (progress)
+        text_append(&title, fitting ? "Epoch %.0f/%" PRId64 : "Evaluate",
+                    (double)progress->epoch + 1, progress->epochs);
+
+    if (event->kind == FITD_EVENT_STATE && watch->as_log) {
+        const fitd_job *job = event->job;
+        terminal_line(terminal, stdout, "%sJob %s%s%s%s", stamp.text, state_name(job->state),
+                      *job->error_message ? ": " : "", job->error_message,
+                      metrics_text(job->logs, fitting ? 0 : job->log_count).text);
+    } else if (event->kind == FITD_EVENT_LOG) {
+        const char *level = levels[(unsigned)event->level < COUNT_OF(levels) ? event->level : 0];
+        if (watch->as_log || event->level >= (fitting ? FITD_LOG_INFO : FITD_LOG_WARNING))
+            terminal_line(terminal, watch->as_log || fitting ? stdout : stderr, "%s%s%s",
+                          stamp.text, level, event->message);
+    } else if (progress && event->kind == FITD_EVENT_BATCH && watch->to_the_end) {
+        terminal_bar(terminal, (Bar){title.text, NULL, (double)progress->batch + 1,
+                                     (double)progress->batches, progress->seconds, progress->logs,
+                                     progress->log_count, .only_live = !fitting});
+    } else if (progress && event->kind == FITD_EVENT_EPOCH && fitting) {
+        terminal_line(terminal, stdout, "%s%s - %s - %s/step%s", stamp.text, title.text,
+                      duration_text(progress->seconds + progress->validation_seconds).text,
+                      duration_text(progress->seconds / (double)max_i64(progress->batches, 1)).text,
+                      metrics_text(progress->logs, progress->log_count).text);
+    }
+}
+
+/* Whether `event` shows the job further on than it was before the watch. */
+static bool is_news(const fitd_job *job, const fitd_event *event) {
+    const fitd_progress *then = job->progress, *now = event->progress;
+    if (!now || !then) return now != NULL;
+    return now->epoch > then->epoch || (now->epoch == then->epoch && now->batch > then->batch);
+}
+
+static Status show_events(Watch *watch) {
+    Status status = OK;
+    fitd_events *events = NULL;
+    bool bounded = !watch->to_the_end && !watch->job->finished;
+    TRY(checked(fitd_watch_job(watch->session->client, watch->job->id, watch->sequence, &events)));
+    while (!bounded || !watch->sequence || fitd_events_wait(events, QUIET_SECONDS)) {
+        const fitd_event *event;
+        TRY(checked(fitd_events_next(events, &event)));
+        if (!event || (bounded && is_news(watch->job, event))) break;
+        show_event(watch, event);
+        watch->sequence = event->sequence;
+    }
+done:
+    terminal_clear_bar(&watch->session->terminal);
+    fitd_events_destroy(events);
+    return status;
+}
+
+/* gRPC itself cancels a call that reaches a server while that is shutting down. */
+static bool server_is_away(Status status) {
+    StatusCode code = status_code(status);
+    return code == STATUS_UNAVAILABLE || (code == STATUS_CANCELLED && !is_interrupted());
+}
+
+static Status await_server(Session *session, const char *job_id) {
+    terminal_line(&session->terminal, stderr, "Lost the server; waiting for it to come back");
+    for (double began = seconds_now();;) {
+        fitd_job *job;
+        usleep(RETRY_MICROSECONDS);
+        Status status = checked(fitd_get_job(session->client, job_id, &job));
+        fitd_free(job);
+        if (!server_is_away(status) || seconds_now() - began > RECONNECT_SECONDS) return status;
+        status_free(status);
+    }
+}
+
+static void hint(Session *session, const char *purpose, const char *command, const char *id,
+                 const char *output) {
+    terminal_line(&session->terminal, stderr, "  %-14s fitctl%s %s %s%s%s", purpose,
+                  server_flag_text(session).text, command, id, output ? " -o " : "",
+                  output ? output : "");
+}
+
+static void hint_download(Session *session, const char *id) {
+    hint(session, "get the model:", "download", id,
+         session->output ? session->output : "trained.keras");
+}
+
+/* Shows a job's events to its end, and fails as it does. `*ended` is for the caller to free. */
+static Status follow(Session *session, const fitd_job *job, bool as_log, fitd_job **ended) {
+    Watch watch = {session, job, as_log, .to_the_end = true};
+    Status status = show_events(&watch);
+    while (server_is_away(status)) {
+        status_free(status);
+        status = await_server(session, job->id);
+        if (status) break;
+        status = show_events(&watch);
+    }
+    if (server_is_away(status) || (status && is_interrupted())) {
+        terminal_line(&session->terminal, stderr, "Job %s goes on at the server.", job->id);
+        hint(session, "attach again:", "logs -f", job->id, NULL);
+        hint(session, "stop it:", "cancel", job->id, NULL);
+        if (job->kind == FITD_JOB_FIT) hint_download(session, job->id);
+    }
+    if (!status) status = checked(fitd_get_job(session->client, job->id, ended));
+    if (status || (*ended)->state == FITD_JOB_SUCCEEDED) return status;
+    if ((*ended)->state != FITD_JOB_FAILED)
+        return status_new(STATUS_ABORTED, "job %s was %s", job->id, state_name((*ended)->state));
+    return status_new(STATUS_ABORTED, "job %s failed: %s", job->id, (*ended)->error_message);
+}
+
+static Status require_targets(const Data *data, const char *flag) {
+    if (!data->x.label || data->y.label) return OK;
+    if (data->zip)
+        return INVALID("%s has no array of targets, named with a y for its x", data->x.label);
+    return INVALID("%s needs targets; give them with %s FILE", data->x.label, flag);
+}
+
+static Status open_validation(Session *session, Data *validation) {
+    if (session->validation_data) {
+        if (session->request.validation_split != 0)
+            return INVALID("give either --validation-split or --validation-data");
+        return data_open(session, session->validation_data, session->validation_y, PART_TESTING,
+                         validation);
+    }
+    if (session->validation_y) return INVALID("--validation-y goes with --validation-data");
+    if (session->request.validation_split != 0) return OK;
+    Status status = data_open(session, session->operands[1], NULL, PART_HELD_OUT, validation);
+    if (!status && validation->x.label)
+        terminal_line(&session->terminal, stderr, "Validating on %s", validation->x.label);
+    return status;
+}
+
+/* Whatever is wrong on this machine is found before anything is sent. */
+static Status submit(Session *session, fitd_job_kind kind, fitd_job **job) {
+    Status status = OK;
+    bool fitting = kind == FITD_JOB_FIT;
+    Data data = {0}, validation = {0};
+    TRY(output_check(session));
+    TRY(data_open(session, session->operands[1], session->y, fitting ? PART_TRAINING : PART_TESTING,
+                  &data));
+    TRY(require_targets(&data, "--y"));
+    if (fitting) TRY(open_validation(session, &validation));
+    TRY(require_targets(&validation, "--validation-y"));
+    TRY(model_resolve(session));
+    if (fitting && data.x.header.count > LARGE_DATA_ELEMENTS) TRY(model_check(session, NULL));
+    TRY(data_upload(session, &data, FITD_TEMPORARY));
+    TRY(data_upload(session, &validation, FITD_TEMPORARY));
+    session->request.dataset_id = data.id;
+    session->request.validation_dataset_id = validation.id;
+    TRY(checked(fitd_submit_job(session->client, kind, &session->request, job)));
+    if (fitting || session->detach)
+        terminal_line(&session->terminal, stdout, "%s%s", session->detach ? "" : "Job ",
+                      (*job)->id);
+done:
+    data_close(&data);
+    data_close(&validation);
+    return status;
+}
+
+Status command_fit(Session *session) {
+    Status status = OK;
+    fitd_job *job = NULL, *ended = NULL;
+    if (session->detach && session->output)
+        TRY(INVALID("--detach does not wait for the model; use `fitctl download` in place of -o"));
+    TRY(submit(session, FITD_JOB_FIT, &job));
+    if (session->detach) goto done;
+    TRY(follow(session, job, false, &ended));
+    if (session->output) status = model_download(session, ended->result_model_id);
+    if (status || !session->output) {
+        terminal_line(&session->terminal, stderr, "The trained model is on the server.");
+        hint_download(session, job->id);
+    }
+done:
+    fitd_free(job);
+    fitd_free(ended);
+    return status;
+}
+
+Status command_evaluate(Session *session) {
+    Status status = OK;
+    fitd_job *job = NULL, *ended = NULL;
+    TRY(submit(session, FITD_JOB_EVALUATE, &job));
+    if (session->detach) goto done;
+    TRY(follow(session, job, false, &ended));
+    for (size_t i = 0; i < ended->log_count; i++)
+        terminal_line(&session->terminal, stdout, "%s: %.7g", ended->logs[i].name,
+                      ended->logs[i].value);
+done:
+    fitd_free(job);
+    fitd_free(ended);
+    return status;
+}
+
+Status command_logs(Session *session) {
+    Status status = OK;
+    fitd_job *job = NULL, *ended = NULL;
+    TRY(checked(fitd_get_job(session->client, session->operands[0], &job)));
+    TRY(session->follow ? follow(session, job, true, &ended)
+                        : show_events(&(Watch){session, job, .as_log = true}));
+done:
+    fitd_free(job);
+    fitd_free(ended);
+    return status;
+}
+
+/* Returns once the job has stopped, so that a `delete` may follow. */
+static Status cancel(Session *session, const char *id) {
+    Status status = OK;
+    fitd_job *job = NULL;
+    TRY(checked(fitd_cancel_job(session->client, id, &job)));
+    while (!job->finished) {
+        fitd_free(job);
+        usleep(RETRY_MICROSECONDS);
+        TRY(checked(fitd_get_job(session->client, id, &job)));
+    }
+    terminal_line(&session->terminal, stdout, "Job %s %s %s", id,
+                  job->state == FITD_JOB_CANCELLED ? "is" : "had already", state_name(job->state));
+done:
+    fitd_free(job);
+    return status;
+}
+
+Status command_cancel(Session *session) {
+    Status status = OK;
+    for (int i = 0; i < session->operand_count && !status; i++)
+        status = cancel(session, session->operands[i]);
+    return status;
+}
+
+Status command_jobs(Session *session) {
+    static const char *const columns[] = {"ID",    "CREATED", "KIND", "STATE",
+                                          "EPOCH", "MODEL",   "LOSS"};
+    fitd_job_list *list;
+    Status status = checked(fitd_list_jobs(session->client, (size_t)session->limit, &list));
+    if (status) return status;
+    Table table = {0};
+    for (int i = 0; i < COUNT_OF(columns); i++) table_add(&table, "%s", columns[i]);
+    for (size_t i = 0; i < list->count; i++) {
+        const fitd_job *job = list->items[i];
+        bool fitting = job->kind == FITD_JOB_FIT;
+        Text epoch = {0};
+        if (fitting && job->progress)
+            text_append(&epoch, "%.0f/%" PRId64, (double)job->progress->epoch + 1,
+                        job->progress->epochs);
+        Text loss = {0};
+        for (size_t k = 0; k < job->log_count; k++)
+            if (strcmp(job->logs[k].name, "loss") == 0)
+                text_append(&loss, "%.4g", job->logs[k].value);
+        table_add(&table, "%s", job->id);
+        table_add(&table, "%s", time_text(job->create_time).text);
+        table_add(&table, "%s",
+                  fitting                          ? "fit"
+                  : job->kind == FITD_JOB_EVALUATE ? "evaluate"
+                                                   : "other");
+        table_add(&table, "%s", state_name(job->state));
+        table_add(&table, "%s", epoch.text);
+        table_add(&table, "%s", job->model_name);
+        table_add(&table, "%s", loss.text);
+    }
+    fitd_free(list);
+    return table_print(&table, COUNT_OF(columns));
+}

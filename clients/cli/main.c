@@ -1,0 +1,331 @@
+/* fitctl's command line. One table lists the commands and another the options, and parsing and
+ * help both come from them. */
+#include <errno.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "clients/cli/fitctl.h"
+#include "common/checked.h"
+
+enum { EXIT_USAGE = 2, ANY_NUMBER = 1 << 30 };
+
+/* Each option belongs to one set, and each command takes some of the sets. */
+enum {
+    COMPILING = 1 << 0,
+    TARGETS = 1 << 1,
+    BATCHES = 1 << 2,
+    TRAINING = 1 << 3,
+    RUNNING = 1 << 4,
+    WRITING = 1 << 5,
+    FOLLOWING = 1 << 6,
+    LISTING = 1 << 7,
+    GLOBAL = 1 << 8,
+    JOB = COMPILING | TARGETS | BATCHES | RUNNING,
+};
+
+typedef struct {
+    const char *name, *operands;
+    int least, most; /* operands */
+    int option_sets;
+    Status (*run)(Session *session);
+    const char *summary, *example;
+} Command;
+
+static const Command commands[] = {
+    {"fit", "MODEL DATA", 2, 2, JOB | TRAINING | WRITING, command_fit,
+     "Train a model, and save it as a .keras file with -o.",
+     "model.keras data.npz --epochs 5 -o trained.keras"},
+    {"evaluate", "MODEL DATA", 2, 2, JOB, command_evaluate, "Print a model's loss and metrics.",
+     "trained.keras x.npy --y y.npy"},
+    {"predict", "MODEL DATA", 2, 2, BATCHES | WRITING, command_predict,
+     "Print a model's outputs, or save them as .npy or .npz with -o.",
+     "trained.keras x.npy -o predictions.npy"},
+    {"check", "MODEL", 1, 1, COMPILING, command_check,
+     "List everything in a model that the server cannot run.", "model.keras"},
+    {"upload", "FILE", 1, 1, TARGETS, command_upload,
+     "Store a model or a dataset on the server, and print its id.", "x.npy --y y.npy"},
+    {"download", "ID", 1, 1, WRITING, command_download,
+     "Save a job's trained model, or a stored model.", "\"$job\" -o trained.keras"},
+    {"jobs", "", 0, 0, LISTING, command_jobs, "List jobs, newest first.", "--limit 10"},
+    {"models", "", 0, 0, LISTING, command_models, "List stored models, newest first.",
+     "--limit 10"},
+    {"datasets", "", 0, 0, LISTING, command_datasets, "List stored datasets, newest first.",
+     "--limit 10"},
+    {"logs", "JOB", 1, 1, FOLLOWING, command_logs, "Show what a job has done so far.",
+     "-f \"$job\""},
+    {"cancel", "JOB...", 1, ANY_NUMBER, 0, command_cancel, "Stop jobs.", "\"$job\""},
+    {"delete", "ID...", 1, ANY_NUMBER, 0, command_delete,
+     "Delete finished jobs, models and datasets.", "\"$job\" \"$dataset\""},
+};
+
+static const struct {
+    const char *operand, *meaning;
+} operand_meanings[] = {
+    {"MODEL", "a .keras or JSON file, or the id of a stored model or of a finished fit"},
+    {"DATA", "a .npz file with arrays x and y (or x_train, y_train, x_test and y_test),\n"
+             "a .npy file, or the id of a stored dataset"},
+};
+
+/* These store an option's value in its field of the session. */
+typedef Status Parser(Session *session, const char *value, void *field);
+
+static Status parse_flag(Session *session, const char *value, void *field) {
+    (void)session, (void)value;
+    *(int64_t *)field = 1;
+    return OK;
+}
+
+static Status parse_text(Session *session, const char *value, void *field) {
+    (void)session;
+    *(const char **)field = value;
+    return OK;
+}
+
+static bool read_unsigned(const char *text, uint64_t *number) {
+    errno = 0;
+    *number = strtoull(text, NULL, 10);
+    return !text[strspn(text, "0123456789")] && errno == 0;
+}
+
+static Status parse_count(Session *session, const char *value, void *field) {
+    (void)session;
+    uint64_t count;
+    if (!read_unsigned(value, &count) || count < 1 || count > INT64_MAX)
+        return INVALID("\"%s\" is not a whole number above 0", value);
+    *(int64_t *)field = (int64_t)count;
+    return OK;
+}
+
+static Status parse_seed(Session *session, const char *value, void *field) {
+    uint64_t seed;
+    if (!read_unsigned(value, &seed))
+        return INVALID("\"%s\" is not a whole number from 0 to %" PRIu64, value, UINT64_MAX);
+    return allocated(*(uint64_t **)field = arena_copy(&session->arena, &seed, sizeof seed));
+}
+
+static Status parse_share(Session *session, const char *value, void *field) {
+    (void)session;
+    char *end;
+    double share = *(double *)field = strtod(value, &end);
+    return !*end && share >= 0 && share < 1 ? OK
+                                            : INVALID("\"%s\" is not from 0 to below 1", value);
+}
+
+/* Adds to a list that ends with NULL. Commas separate names, but belong to JSON. */
+static Status parse_list(Session *session, const char *value, void *field) {
+    const char **old = *(const char ***)field;
+    size_t count = 0;
+    while (old && old[count]) count++;
+    char **list = ARENA_NEW(&session->arena, char *, count + strlen(value) + 2);
+    char *rest = arena_printf(&session->arena, "%s", value);
+    if (!list || !rest) return status_out_of_memory();
+    if (old) memcpy((void *)list, (const void *)old, count * sizeof *list);
+    while (rest) list[count++] = strsep(&rest, strpbrk(value, "{[") ? "" : ",");
+    *(char ***)field = list;
+    return OK;
+}
+
+typedef struct {
+    const char *name, *short_name, *value;
+    int set;
+    Parser *parse;
+    size_t offset;
+    const char *help;
+} Option;
+
+#define AT(field) offsetof(Session, field)
+
+static const Option options[] = {
+    {"--output", "-o", "FILE", WRITING, parse_text, AT(output), "where to save the result"},
+    {"--y", NULL, "FILE", TARGETS, parse_text, AT(y), "the targets for a .npy file of inputs"},
+    {"--epochs", NULL, "N", TRAINING, parse_count, AT(request.epochs), "passes over the data (1)"},
+    {"--batch-size", NULL, "N", BATCHES, parse_count, AT(request.batch_size), "rows in a step"},
+    {"--no-shuffle", NULL, NULL, TRAINING, parse_flag, AT(request.no_shuffle),
+     "keep the rows in order"},
+    {"--validation-split", NULL, "SHARE", TRAINING, parse_share, AT(request.validation_split),
+     "validate on this share of the last rows"},
+    {"--validation-data", NULL, "DATA", TRAINING, parse_text, AT(validation_data),
+     "validate on other data"},
+    {"--validation-y", NULL, "FILE", TRAINING, parse_text, AT(validation_y),
+     "its targets, if that is a .npy file"},
+    {"--validation-batch-size", NULL, "N", TRAINING, parse_count, AT(request.validation_batch_size),
+     "rows in a step of validation"},
+    {"--optimizer", NULL, "NAME", COMPILING, parse_text, AT(request.optimizer),
+     "replaces the model's; a name or JSON"},
+    {"--loss", NULL, "NAME", COMPILING, parse_text, AT(request.loss), "likewise"},
+    {"--metrics", NULL, "NAME,...", COMPILING, parse_list, AT(request.metrics),
+     "likewise; may be repeated"},
+    {"--seed", NULL, "N", RUNNING, parse_seed, AT(request.seed),
+     "for initial weights, shuffling and dropout"},
+    {"--steps-per-execution", NULL, "N", RUNNING, parse_count, AT(request.steps_per_execution),
+     "steps between readings of the results"},
+    {"--unrolled-steps-per-execution", NULL, "N", RUNNING, parse_count,
+     AT(request.unrolled_steps_per_execution), "steps in one launch"},
+    {"--threads", NULL, "N", RUNNING, parse_count, AT(request.threads), "compute threads"},
+    {"--detach", NULL, NULL, RUNNING, parse_flag, AT(detach), "print the job's id and return"},
+    {"--follow", "-f", NULL, FOLLOWING, parse_flag, AT(follow),
+     "stay to the end, and fail if the job does"},
+    {"--limit", NULL, "N", LISTING, parse_count, AT(limit), "list only the newest"},
+    {"--server", NULL, "HOST:PORT", GLOBAL, parse_text, AT(server),
+     "$FITD_SERVER, or else 127.0.0.1:50051"},
+    {"--help", "-h", NULL, GLOBAL, parse_flag, AT(help), "show this help"},
+    {"--version", NULL, NULL, GLOBAL, parse_flag, AT(version), "show the version"},
+};
+
+static void print_help(Session *session, const Command *command) {
+    if (command) {
+        printf("Usage: fitctl %s %s%s[OPTIONS]\n\n%s\n", command->name, command->operands,
+               *command->operands ? " " : "", command->summary);
+        for (int i = 0; i < COUNT_OF(operand_meanings); i++)
+            if (strstr(command->operands, operand_meanings[i].operand))
+                terminal_line(&session->terminal, stdout, "%s is %s.", operand_meanings[i].operand,
+                              operand_meanings[i].meaning);
+    } else {
+        puts("Usage: fitctl COMMAND [OPTIONS]\n\nTrains and runs Keras models on a fitd server.\n"
+             "`fitctl COMMAND --help` describes a command.\n\nCommands:");
+        for (int i = 0; i < COUNT_OF(commands); i++)
+            printf("  %-10s%s\n", commands[i].name, commands[i].summary);
+    }
+    puts("\nOptions:");
+    for (const Option *option = options; option < options + COUNT_OF(options); option++) {
+        if (option->set != GLOBAL && !(command && command->option_sets & option->set)) continue;
+        Text form = {0};
+        if (option->short_name) text_append(&form, "%s, ", option->short_name);
+        text_append(&form, "%s %s", option->name, option->value ? option->value : "");
+        printf("  %-34s%s\n", form.text, option->help);
+    }
+    const Command *shown = command ? command : &commands[0];
+    printf("\nExample:\n  fitctl %s %s\n", shown->name, shown->example);
+}
+
+/* Consumes one option, with its value, from `*arguments`. */
+static Status parse_option(Session *session, const Command *command, char ***arguments) {
+    const char *word = *(*arguments)++;
+    int length = (int)strcspn(word, "=");
+    const Option *option = NULL;
+    for (const Option *each = options; each < options + COUNT_OF(options); each++)
+        if ((strncmp(word, each->name, (size_t)length) == 0 && !each->name[length]) ||
+            (each->short_name && strcmp(word, each->short_name) == 0))
+            option = each;
+    if (!option) return INVALID("there is no option %.*s", length, word);
+    if (option->set != GLOBAL && !command) return INVALID("%s goes after a command", option->name);
+    if (option->set != GLOBAL && !(command->option_sets & option->set))
+        return INVALID("%s does not apply to `%s`", option->name, command->name);
+
+    const char *value = word[length] ? word + length + 1 : NULL;
+    if (!option->value && value) return INVALID("%s takes no value", option->name);
+    if (option->value && !value && **arguments) value = *(*arguments)++;
+    if (option->value && (!value || !*value)) return INVALID("%s needs a value", option->name);
+    void *field = (char *)session + option->offset;
+    if (option->parse == parse_text && *(const char **)field)
+        return INVALID("%s is given twice", option->name);
+    return status_context(option->parse(session, value, field), "%s", option->name);
+}
+
+static Status parse(Session *session, int count, char **arguments, const Command **found) {
+    Status status = OK;
+    session->operands = ARENA_NEW(&session->arena, const char *, count + 2);
+    TRY(allocated((const void *)session->operands));
+    for (bool only_operands = false; *arguments;) {
+        const char *word = *arguments;
+        if (!only_operands && word[0] == '-' && strcmp(word, "--") != 0) {
+            TRY(parse_option(session, *found, &arguments));
+            continue;
+        }
+        arguments++;
+        if (!only_operands && word[0] == '-') {
+            only_operands = true;
+        } else if (*found) {
+            session->operands[session->operand_count++] = word;
+        } else if (strcmp(word, "help") == 0) {
+            session->help = 1;
+        } else {
+            for (int i = 0; i < COUNT_OF(commands); i++)
+                if (strcmp(word, commands[i].name) == 0) *found = &commands[i];
+            if (!*found) TRY(INVALID("there is no command \"%s\"", word));
+        }
+    }
+    const Command *command = *found;
+    if (session->help || session->version) goto done;
+    if (!command) TRY(INVALID("a command is missing"));
+    if (session->operand_count < command->least)
+        TRY(INVALID("`%s` needs %s", command->name, command->operands));
+    if (session->operand_count > command->most)
+        TRY(INVALID("`%s` has no use for \"%s\"", command->name, session->operands[command->most]));
+done:
+    return status;
+}
+
+Status checked(fitd_error *error) {
+    if (!error) return OK;
+    Status status = status_new((StatusCode)fitd_error_code(error), "%s", fitd_error_message(error));
+    fitd_error_free(error);
+    return status;
+}
+
+Text server_flag_text(const Session *session) {
+    Text text = {0};
+    if (session->server) text_append(&text, " --server %s", session->server);
+    return text;
+}
+
+/* A signal handler can reach nothing but globals. */
+static fitd_client *_Atomic running_client;
+static volatile sig_atomic_t caught_signal;
+
+static void interrupt(int signal_number) {
+    fitd_client *client = running_client;
+    caught_signal = signal_number;
+    if (client) fitd_client_interrupt(client);
+}
+
+bool is_interrupted(void) {
+    return caught_signal != 0;
+}
+
+/* The first signal ends the command in order, leaving no partial file. A second ends it at once. */
+static Status run(Session *session, const Command *command) {
+    static const int signals[] = {SIGINT, SIGTERM, SIGHUP};
+    Status status = checked(
+        fitd_client_create(&FITD_CLIENT_OPTIONS(.address = session->server), &session->client));
+    if (status) return status;
+    running_client = session->client;
+    struct sigaction old, action = {.sa_handler = interrupt, .sa_flags = SA_RESETHAND | SA_RESTART};
+    for (int i = 0; i < COUNT_OF(signals); i++)
+        if (sigaction(signals[i], NULL, &old) == 0 && old.sa_handler != SIG_IGN) /* nohup */
+            sigaction(signals[i], &action, NULL);
+    status = command->run(session);
+    running_client = NULL;
+    fitd_client_destroy(session->client);
+    return status;
+}
+
+int main(int argc, char **argv) {
+    setvbuf(stderr, NULL, _IOLBF, BUFSIZ);
+    Session session = {.request = {.size = sizeof session.request}, .terminal = terminal_detect()};
+    const Command *command = NULL;
+    Status status = parse(&session, argc, argv + (argc > 0), &command);
+    int failure = status ? EXIT_USAGE : EXIT_FAILURE;
+    if (!status && session.version)
+        printf("fitctl %s\n", fitd_version());
+    else if (!status && session.help)
+        print_help(&session, command);
+    else if (!status)
+        status = run(&session, command);
+    if (!status && (fflush(stdout) != 0 || ferror(stdout)))
+        status = status_new(STATUS_INTERNAL, "cannot write to standard output");
+
+    if (status && !caught_signal)
+        terminal_line(&session.terminal, stderr, "fitctl: %s", status_message(status));
+    if (failure == EXIT_USAGE)
+        fprintf(stderr, "See `fitctl %s%s--help`.\n", command ? command->name : "",
+                command ? " " : "");
+    int exit_status = status ? failure : EXIT_SUCCESS;
+    status_free(status);
+    arena_clear(&session.arena);
+    /* A shell stops its script only if the program died of the signal. */
+    if (caught_signal) raise(caught_signal);
+    return exit_status;
+}

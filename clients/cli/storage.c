@@ -1,0 +1,229 @@
+/* Commands about stored models and datasets, and what an id or a MODEL stands for. */
+#include <inttypes.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "clients/c/output_file.h"
+#include "clients/cli/data.h"
+#include "common/checked.h"
+
+typedef enum { KIND_JOB, KIND_MODEL, KIND_DATASET, KIND_NONE } Kind;
+
+static const struct {
+    const char *name;
+    fitd_error *(*remove)(fitd_client *client, const char *id);
+} kinds[] = {
+    [KIND_JOB] = {"job", fitd_delete_job},
+    [KIND_MODEL] = {"model", fitd_delete_model},
+    [KIND_DATASET] = {"dataset", fitd_delete_dataset},
+};
+
+/* Asks the server, since the API says nothing of how ids look. */
+static Status identify(Session *session, const char *id, Kind *kind) {
+    for (*kind = KIND_JOB; *kind != KIND_NONE; ++*kind) {
+        fitd_job *job = NULL;
+        fitd_model *model = NULL;
+        fitd_dataset *dataset = NULL;
+        Status status =
+            checked(*kind == KIND_JOB     ? fitd_get_job(session->client, id, &job)
+                    : *kind == KIND_MODEL ? fitd_get_model(session->client, id, &model)
+                                          : fitd_get_dataset(session->client, id, &dataset));
+        fitd_free(job);
+        fitd_free(model);
+        fitd_free(dataset);
+        if (status_code(status) != STATUS_NOT_FOUND) return status;
+        status_free(status);
+    }
+    return OK;
+}
+
+static Status upload_model(Session *session, const char *path, uint32_t flags, const char **id) {
+    fitd_model *model;
+    Status status = checked(fitd_upload_model(session->client, path, flags, &model));
+    if (status_code(status) == STATUS_INVALID_ARGUMENT && !strstr(status_message(status), path))
+        return status_context(status, "%s", path);
+    if (status) return status;
+    *id = arena_printf(&session->arena, "%s", model->id);
+    fitd_free(model);
+    return allocated(*id);
+}
+
+Status model_resolve(Session *session) {
+    Status status = OK;
+    const char *name = session->operands[0];
+    if (names_file(name))
+        return upload_model(session, name, FITD_TEMPORARY, &session->request.model_id);
+    Kind kind;
+    TRY(identify(session, name, &kind));
+    if (kind == KIND_DATASET) TRY(INVALID("%s is a dataset, and MODEL comes first", name));
+    if (kind == KIND_NONE)
+        TRY(status_new(STATUS_NOT_FOUND, "there is no file, model or job named \"%s\"", name));
+    *(kind == KIND_JOB ? &session->request.model_job_id : &session->request.model_id) = name;
+done:
+    return status;
+}
+
+Status model_check(Session *session, fitd_report **kept) {
+    Status status = OK;
+    const fitd_request *all = &session->request;
+    fitd_request request =
+        FITD_REQUEST(.model_id = all->model_id, .model_job_id = all->model_job_id,
+                     .optimizer = all->optimizer, .loss = all->loss, .metrics = all->metrics);
+    fitd_report *report = NULL;
+    TRY(checked(fitd_check_model(session->client, &request, &report)));
+    for (size_t i = 0; i < report->problem_count; i++) {
+        const fitd_problem *problem = report->problems[i];
+        Text place = {0};
+        if (*problem->layer) text_append(&place, "layer \"%s\": ", problem->layer);
+        if (*problem->field && !strstr(problem->message, problem->field))
+            text_append(&place, "%s: ", problem->field);
+        terminal_line(&session->terminal, kept ? stdout : stderr, "%s%s", place.text,
+                      problem->message);
+    }
+    if (report->problem_count)
+        TRY(INVALID("%s has %zu problem%s", session->operands[0], report->problem_count,
+                    report->problem_count == 1 ? "" : "s"));
+done:
+    if (kept)
+        *kept = report;
+    else
+        fitd_free(report);
+    return status;
+}
+
+Status command_check(Session *session) {
+    Status status = OK;
+    fitd_report *report = NULL;
+    TRY(model_resolve(session));
+    TRY(model_check(session, &report));
+    Terminal *terminal = &session->terminal;
+    terminal_line(terminal, stdout, "%s will run%s", session->operands[0],
+                  report->input_count ? "" : ", if its layers suit the shape of the data");
+    if (!report->input_count) goto done;
+    terminal_line(terminal, stdout, "inputs:  %s",
+                  tensors_text(report->inputs, report->input_count).text);
+    terminal_line(terminal, stdout, "outputs: %s",
+                  tensors_text(report->outputs, report->output_count).text);
+done:
+    fitd_free(report);
+    return status;
+}
+
+Status command_upload(Session *session) {
+    Status status = OK;
+    const char *path = session->operands[0], *id = NULL;
+    Data parts[2] = {0};
+    if (data_is_file(path) || session->y) {
+        TRY(data_open(session, path, session->y, PART_TRAINING, &parts[0]));
+        TRY(data_open(session, path, NULL, PART_HELD_OUT, &parts[1]));
+    } else {
+        TRY(upload_model(session, path, 0, &id));
+        terminal_line(&session->terminal, stdout, "%s", id);
+    }
+    for (int i = 0; i < COUNT_OF(parts) && parts[i].x.label; i++) {
+        TRY(data_upload(session, &parts[i], 0));
+        if (parts[1].x.label) terminal_line(&session->terminal, stderr, "%s:", parts[i].x.label);
+        terminal_line(&session->terminal, stdout, "%s", parts[i].id);
+    }
+done:
+    data_close(&parts[0]);
+    data_close(&parts[1]);
+    return status;
+}
+
+static bool same_file(const char *a, const char *b) {
+    struct stat first, second;
+    return a && stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
+
+Status output_check(const Session *session) {
+    if (!session->output) return OK;
+    /* A fit may replace its own model with the trained one. */
+    const char *inputs[] = {session->operands[1], session->y, session->validation_data,
+                            session->validation_y};
+    for (int i = 0; i < COUNT_OF(inputs); i++)
+        if (same_file(inputs[i], session->output))
+            return INVALID("the output would overwrite the data in %s", inputs[i]);
+    OutputFile file;
+    Status status = output_file_open(&file, session->output);
+    output_file_close(&file);
+    return status;
+}
+
+Status model_download(Session *session, const char *id) {
+    Status status = checked(fitd_download_model(session->client, id, session->output));
+    if (!status) terminal_line(&session->terminal, stdout, "Saved %s", session->output);
+    return status;
+}
+
+Status command_download(Session *session) {
+    Status status = OK;
+    const char *id = session->operands[0];
+    fitd_job *job = NULL;
+    Kind kind;
+    if (!session->output) TRY(INVALID("say where to save it, with -o FILE"));
+    TRY(identify(session, id, &kind));
+    if (kind != KIND_JOB && kind != KIND_MODEL)
+        TRY(status_new(STATUS_NOT_FOUND, "there is no job or model \"%s\"", id));
+    if (kind == KIND_JOB) TRY(checked(fitd_get_job(session->client, id, &job)));
+    if (job && !*job->result_model_id)
+        TRY(status_new(STATUS_FAILED_PRECONDITION, "job %s has no trained model%s", id,
+                       job->finished ? "" : " yet"));
+    TRY(model_download(session, job ? job->result_model_id : id));
+done:
+    fitd_free(job);
+    return status;
+}
+
+Status command_delete(Session *session) {
+    Status status = OK;
+    for (int i = 0; i < session->operand_count; i++) {
+        const char *id = session->operands[i];
+        Kind kind;
+        TRY(identify(session, id, &kind));
+        if (kind == KIND_NONE)
+            TRY(status_new(STATUS_NOT_FOUND, "there is no job, model or dataset \"%s\"", id));
+        TRY(checked(kinds[kind].remove(session->client, id)));
+        terminal_line(&session->terminal, stdout, "Deleted %s %s", kinds[kind].name, id);
+    }
+done:
+    return status;
+}
+
+Status command_models(Session *session) {
+    static const char *const columns[] = {"ID", "CREATED", "SIZE", "NAME"};
+    fitd_model_list *list;
+    Status status = checked(fitd_list_models(session->client, (size_t)session->limit, &list));
+    if (status) return status;
+    Table table = {0};
+    for (int i = 0; i < COUNT_OF(columns); i++) table_add(&table, "%s", columns[i]);
+    for (size_t i = 0; i < list->count; i++) {
+        const fitd_model *model = list->items[i];
+        table_add(&table, "%s", model->id);
+        table_add(&table, "%s", time_text(model->create_time).text);
+        table_add(&table, "%s", size_text(model->size_bytes).text);
+        table_add(&table, "%s", model->name);
+    }
+    fitd_free(list);
+    return table_print(&table, COUNT_OF(columns));
+}
+
+Status command_datasets(Session *session) {
+    static const char *const columns[] = {"ID", "CREATED", "SIZE", "X", "Y"};
+    fitd_dataset_list *list;
+    Status status = checked(fitd_list_datasets(session->client, (size_t)session->limit, &list));
+    if (status) return status;
+    Table table = {0};
+    for (int i = 0; i < COUNT_OF(columns); i++) table_add(&table, "%s", columns[i]);
+    for (size_t i = 0; i < list->count; i++) {
+        const fitd_dataset *dataset = list->items[i];
+        table_add(&table, "%s", dataset->id);
+        table_add(&table, "%s", time_text(dataset->create_time).text);
+        table_add(&table, "%s", size_text(dataset->size_bytes).text);
+        table_add(&table, "%s", tensors_text(dataset->x, dataset->x_count).text);
+        table_add(&table, "%s", tensors_text(dataset->y, dataset->y_count).text);
+    }
+    fitd_free(list);
+    return table_print(&table, COUNT_OF(columns));
+}
