@@ -231,6 +231,11 @@ static void add_convolutions(CaseList *list) {
         {DIMS(2, 4, 3, 2), 3, .size = {2, 2}, .before = {3, 2}, .after = {2, 3}, .bias = true},
         {DIMS(2, 7, 8, 6), 9, 3, .size = {3, 3}, .before = {1, 0}, .bias = true, .relu_cap = 2},
         {DIMS(1, 6, 6, 32), 32, 2, .size = {3, 3}, .stride = {2, 1}},
+        /* Large enough for Winograd's method. */
+        {DIMS(8, 13, 13, 16), 32, .size = {3, 3}},
+        {DIMS(1, 37, 30, 13), 19, .size = {3, 3}, .before = {1, 1}, .after = {1, 1}},
+        {DIMS(17, 7, 8, 70), 12, .size = {3, 3}, .before = {1, 0}, .after = {0, 2}},
+        {DIMS(7, 3, 9, 12), 67, .size = {3, 3}, .before = {7, 3}, .after = {7, 1}},
         /* Depthwise, the last with a multiplier. */
         {DIMS(2, 14, 15, 48), 48, 48, .size = {3, 3}, .before = {1, 1}, .after = {1, 1}},
         {DIMS(1, 16, 18, 80), 80, 80, .size = {3, 3}, .stride = {2, 2}, .after = {1, 1}},

@@ -33,6 +33,14 @@ typedef struct {
     int64_t begin, end;
 } Range;
 
+static inline int64_t range_size(Range range) {
+    return range.end - range.begin;
+}
+
+static inline bool range_has(Range range, int64_t i) {
+    return range.begin <= i && i < range.end;
+}
+
 /* One of `count` pieces of some work. */
 typedef struct {
     int index, count;

@@ -38,6 +38,14 @@ static double block_cost(const Grid *g) {
     return (rows * depth * columns / 2 + 4 * (rows * depth + depth * columns + merging)) / LANES;
 }
 
+/* A matrix times a vector would leave most lanes idle, or spend its time on transposing. */
+static bool supports(const Device *device, const OpSpec *spec) {
+    (void)device;
+    const int64_t *y = spec->outputs[0].shape.dims;
+    const bool thin = y[2] == 1 || (y[1] == 1 && spec->inputs[1].strides[2] != 1);
+    return y[0] > 1 || !thin;
+}
+
 static Status prepare(Stream *stream, Kernel *kernel) {
     (void)stream;
     const int64_t *a = kernel->spec.inputs[0].shape.dims, *y = kernel->spec.outputs[0].shape.dims;
@@ -65,30 +73,28 @@ static void multiply_panel(const Block *block, Range rows, Range depth, int64_t 
     _Alignas(64) float panel[PANEL_DEPTH * PANEL];
     const Matrix b = matrix_at(block->b, depth.begin, column);
     Product p = {
+        .rows = range_size(rows),
         .segments = 1,
-        .depth = depth.end - depth.begin,
+        .depth = range_size(depth),
+        .columns = panel_columns(block->columns, column),
+        .a = matrix_at(block->a, rows.begin, depth.begin).first,
+        .a_row = block->a.row_stride,
         .a_step = block->a.column_stride,
         .b = b.first,
         .b_step = b.row_stride,
-        .columns = (int)min_i64(PANEL, block->columns - column),
+        .c = block->c + rows.begin * block->c_stride + column,
+        .c_row = block->c_stride,
         .accumulate = depth.begin > 0,
         .bias = block->bias && depth.begin == 0 ? block->bias + column : NULL,
         .relu_cap = depth.end == block->depth ? block->relu_cap : 0,
     };
     /* Rows that are far apart fall into the same few sets of the cache. */
-    const bool worth_packing = b.row_stride > PANEL && rows.end - rows.begin > 2 * PRODUCT_ROWS;
+    const bool worth_packing = b.row_stride > PANEL && p.rows / PRODUCT_ROWS > 1;
     if (b.column_stride != 1 || p.columns % LANES || worth_packing) {
         p.b = panel;
         p.b_step = panel_pack(panel, b, p.depth, p.columns);
     }
-    for (int64_t row = rows.begin; row < rows.end;) {
-        const int count = product_rows(rows.end - row);
-        for (int r = 0; r < count; r++, row++) {
-            p.a[r] = matrix_at(block->a, row, depth.begin).first;
-            p.c[r] = block->c + row * block->c_stride + column;
-        }
-        product_run(&p, count);
-    }
+    product_run(&p);
 }
 
 static void multiply_block(const Block *block) {
@@ -164,5 +170,5 @@ static Status launch(Stream *stream, const Call *call) {
     return OK;
 }
 
-const KernelImpl KERNEL(matmul) = {"matmul", .prepare = prepare, .launch = launch,
+const KernelImpl KERNEL(matmul) = {"matmul", supports, prepare, .launch = launch,
                                    .destroy = cpu_free_prepared};

@@ -1,45 +1,61 @@
 #include "kernels/cpu/vector/product.h"
 
-INLINE void store_sums(const Product *p, Vec sums[PRODUCT_ROWS][PANEL_VECTORS], int rows,
-                       int vectors) {
-    const int last = p->columns - (vectors - 1) * LANES;
-    const bool accumulate = p->accumulate;
-    const float relu_cap = p->relu_cap;
-    UNROLLED for (int r = 0; r < rows; r++) {
-        float *c = p->c[r];
-        UNROLLED for (int v = 0; v < vectors; v++, c += LANES) {
-            const int n = v == vectors - 1 ? last : LANES;
-            if (accumulate) sums[r][v] += vec_load_first(c, n);
-            vec_store_first(c, vec_activate(sums[r][v], relu_cap), n);
-        }
-    }
-}
+typedef Vec Sums[PRODUCT_ROWS][PANEL_VECTORS];
 
-INLINE void multiply(const Product *p, int rows, int vectors) {
-    Vec sums[PRODUCT_ROWS][PANEL_VECTORS];
-    UNROLLED for (int64_t v = 0; v < vectors; v++) {
-        const int n = v == vectors - 1 ? p->columns - (int)v * LANES : LANES;
-        const Vec start = p->bias ? vec_load_first(p->bias + v * LANES, n) : (Vec){0};
-        UNROLLED for (int r = 0; r < rows; r++) sums[r][v] = start;
-    }
-    const float *b = p->b;
-    const int64_t a_step = p->a_step, b_step = p->b_step;
+INLINE void add_products(const Product *p, const float *a, Sums sums, int rows, int vectors) {
+    const int64_t a_row = p->a_row, a_step = p->a_step, b_step = p->b_step;
     for (int64_t s = 0; s < p->segments; s++) {
-        int64_t at = s * p->a_jump, left = p->depth;
+        const float *from = a + s * p->a_jump, *b = p->b + s * p->b_jump;
+        int64_t left = p->depth;
         do {
             Vec across[PANEL_VECTORS];
-            UNROLLED for (int64_t v = 0; v < vectors; v++) across[v] = vec_load(b + v * LANES);
-            UNROLLED for (int r = 0; r < rows; r++) {
-                const Vec a = vec_splat(p->a[r][at]);
-                UNROLLED for (int v = 0; v < vectors; v++) {
-                    sums[r][v] = vec_fma(a, across[v], sums[r][v]);
-                }
+            UNROLLED (v, vectors) across[v] = vec_load(b + v * LANES);
+            UNROLLED (r, rows) {
+                const Vec down = vec_splat(from[r * a_row]);
+                UNROLLED (v, vectors) sums[r][v] = vec_fma(down, across[v], sums[r][v]);
             }
-            at += a_step;
+            from += a_step;
             b += b_step;
         } while (--left);
     }
-    store_sums(p, sums, rows, vectors);
+}
+
+/* `last` is the number of columns in the last vector. */
+INLINE void store_sums(float *c, int64_t c_row, Sums sums, int rows, int vectors, int last) {
+    UNROLLED (r, rows)
+        UNROLLED (v, vectors) {
+            vec_store_first(c + r * c_row + v * LANES, sums[r][v], v == vectors - 1 ? last : LANES);
+        }
+}
+
+/* Does the rows from `begin` to `end`, `rows` at a time. */
+INLINE void multiply(const Product *p, int64_t begin, int64_t end, int rows, int vectors) {
+    const int last = p->columns - (vectors - 1) * LANES;
+    for (int64_t row = begin; row < end; row += rows) {
+        float *c = p->c + row * p->c_row;
+        Sums sums;
+        UNROLLED (v, vectors) {
+            const int n = v == vectors - 1 ? last : LANES;
+            const Vec start = p->bias ? vec_load_first(p->bias + v * LANES, n) : (Vec){0};
+            UNROLLED (r, rows) sums[r][v] = start;
+        }
+        add_products(p, p->a + row * p->a_row, sums, rows, vectors);
+        if (p->accumulate)
+            UNROLLED (r, rows)
+                UNROLLED (v, vectors) {
+                    sums[r][v] += vec_load_first(c + r * p->c_row + v * LANES,
+                                                 v == vectors - 1 ? last : LANES);
+                }
+        if (p->relu_cap != 0)
+            UNROLLED (r, rows)
+                UNROLLED (v, vectors) {
+                    sums[r][v] = vec_activate(sums[r][v], p->relu_cap);
+                }
+        if (last == LANES)
+            store_sums(c, p->c_row, sums, rows, vectors, LANES);
+        else
+            store_sums(c, p->c_row, sums, rows, vectors, last);
+    }
 }
 
 #define EACH_HEIGHT(X, vectors)                                                                    \
@@ -50,19 +66,29 @@ INLINE void multiply(const Product *p, int rows, int vectors) {
 #define EACH_SIZE(X) EACH_HEIGHT(X, 1) EACH_HEIGHT(X, 2)
 #endif
 
+typedef void Multiplier(const Product *p, int64_t begin, int64_t end);
+
 #define X(rows, vectors)                                                                           \
-    static void multiply_##rows##_##vectors(const Product *p) {                                    \
-        multiply(p, rows, vectors);                                                                \
+    static void multiply_##rows##_##vectors(const Product *p, int64_t begin, int64_t end) {        \
+        multiply(p, begin, end, rows, vectors);                                                    \
     }
 EACH_SIZE(X)
 #undef X
 
 #define X(rows, vectors) [(vectors) - 1][(rows) - 1] = multiply_##rows##_##vectors,
-static void (*const multipliers[PANEL_VECTORS][PRODUCT_ROWS])(const Product *) = {EACH_SIZE(X)};
+static Multiplier *const multipliers[PANEL_VECTORS][PRODUCT_ROWS] = {EACH_SIZE(X)};
 #undef X
 
-void product_run(const Product *product, int rows) {
-    multipliers[(product->columns - 1) / LANES][rows - 1](product);
+void product_run(const Product *p) {
+    Multiplier *const *by_height = multipliers[(p->columns - 1) / LANES];
+    /* Too few rows leave the multipliers idle, so a small remainder shares with the group before.
+     */
+    int64_t rest = p->rows % PRODUCT_ROWS;
+    if (rest && rest <= PRODUCT_ROWS / 2 && p->rows > PRODUCT_ROWS) rest += PRODUCT_ROWS;
+    const int64_t whole = p->rows - rest, half = rest > PRODUCT_ROWS ? rest / 2 : 0;
+    if (whole) by_height[PRODUCT_ROWS - 1](p, 0, whole);
+    if (half) by_height[half - 1](p, whole, whole + half);
+    if (rest) by_height[rest - half - 1](p, whole + half, p->rows);
 }
 
 int64_t panel_pack(float *panel, Matrix b, int64_t rows, int columns) {

@@ -1,27 +1,32 @@
-/* The innermost step of every matrix product: a few rows of `a` times a panel of `b`, with the sums
- * in registers. Rows of `a` are read where they lie, one element at a time, so they may be strided,
- * transposed, or the windows of a convolution. */
+/* The innermost step of every matrix product: rows of `a` times one panel of `b`, a few rows at a
+ * time with their sums in registers. `a` is read where it lies, one element at a time, so it may be
+ * strided, transposed, or the windows of a convolution. */
 #ifndef KERNELS_CPU_VECTOR_PRODUCT_H
 #define KERNELS_CPU_VECTOR_PRODUCT_H
 
 #include "kernels/cpu/vector/vector.h"
 
-/* As large as the registers allow: 32 with AVX-512, and otherwise 16. */
+/* As large as the registers allow: there are 32 with AVX-512, and otherwise 16. */
 enum {
     PRODUCT_ROWS = 6,
     PANEL_VECTORS = LANES == 16 ? 4 : 2,
     PANEL = PANEL_VECTORS * LANES, /* columns */
 };
 
-/* c[r][j] = activation(start + the sum over s and k of a[r][s * a_jump + k * a_step] times
- * b[(s * depth + k) * b_step + j]), where the start is the bias, c's old value, or both. */
+/* c[r * c_row + j] = activation(start + the sum over s and k of
+ *                               a[r * a_row + s * a_jump + k * a_step] * b[s * b_jump + k * b_step
+ * + j])
+ *
+ * s counts `segments`, and k counts `depth`. The start is the bias, c's old value, both or 0. */
 typedef struct {
-    const float *a[PRODUCT_ROWS];
-    float *c[PRODUCT_ROWS]; /* written in order, so they may overlap */
-    int64_t segments, a_jump, depth, a_step;
+    int64_t rows, segments, depth; /* the depth is at least 1 */
+    int columns;                   /* at most PANEL */
+    const float *a;
+    int64_t a_row, a_jump, a_step;
     const float *b; /* its rows are read in whole vectors, past `columns` if need be */
-    int64_t b_step;
-    int columns;       /* at most PANEL */
+    int64_t b_jump, b_step;
+    float *c;
+    int64_t c_row;
     bool accumulate;   /* whether c's old value takes part */
     const float *bias; /* may be NULL */
     float relu_cap;
@@ -30,17 +35,14 @@ typedef struct {
 #define product_run PER_ISA(product_run)
 #define panel_pack PER_ISA(panel_pack)
 
-void product_run(const Product *product, int rows);
+void product_run(const Product *product);
 
 /* Copies `b` to rows that are padded with zeros to whole vectors, and gives their length. */
 int64_t panel_pack(float *panel, Matrix b, int64_t rows, int columns);
 
-/* How many of the `remaining` rows to take next. Too few rows leave the multipliers idle, so the
- * last two products share what is left. */
-INLINE int product_rows(int64_t remaining) {
-    return (int)(remaining <= PRODUCT_ROWS      ? remaining
-                 : remaining < 2 * PRODUCT_ROWS ? (remaining + 1) / 2
-                                                : PRODUCT_ROWS);
+/* How many of a matrix's `columns` are in the panel that starts at `first`. */
+INLINE int panel_columns(int64_t columns, int64_t first) {
+    return (int)min_i64(PANEL, columns - first);
 }
 
 #endif

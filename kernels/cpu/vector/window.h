@@ -53,8 +53,10 @@ INLINE int64_t slide_output(const Slide *s, int64_t input, int64_t tap) {
     return span < 0 || span % s->stride || span / s->stride >= s->out ? -1 : span / s->stride;
 }
 
-INLINE int64_t range_size(Range range) {
-    return range.end - range.begin;
+/* The outputs that have no tap on padding. */
+INLINE Range slide_inner(const Slide *s) {
+    const int64_t begin = slide_outputs(s, 0).begin;
+    return (Range){begin, max_i64(begin, slide_outputs(s, s->taps - 1).end)};
 }
 
 #endif

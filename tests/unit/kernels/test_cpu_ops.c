@@ -1,11 +1,13 @@
 /* Runs every case on the CPU against the reference. The argument names an instruction set. */
+#include <float.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
 
 #include <cmocka.h>
 
-#include "kernels/check/check.h"
+#include "common/checked.h"
+#include "kernels/check/build.h"
 #include "kernels/cpu/cpu.h"
 #include "tests/reference/reference.h"
 
@@ -65,6 +67,44 @@ static void five_threads(void **device) {
     check_all(*device, 5);
 }
 
+/* Sweeps the floats' bit patterns, but for the denormals, which are flushed. */
+static Status sweep(Stream *stream, Fn fn) {
+    const Shape shape = SHAPE(1 << 18);
+    const uint32_t step = 16381;
+    Status status = OK;
+    Arena arena = {0};
+    CaseList list = {.arena = &arena};
+    CheckCase *c = case_map(&list, fn_name(fn), fn, layout_dense(DTYPE_F32, shape));
+    case_floats(&c->inputs, shape, FILL_JUNK);
+    c->tolerance = 3 * FLT_EPSILON;
+    CheckData got, wanted;
+    TRY(check_data(&arena, c, &got));
+    TRY(check_data(&arena, c, &wanted));
+    for (uint32_t i = 0; i < shape.dims[0]; i++) {
+        const float x = math_from_bits(i * step);
+        got.inputs[0][i] = isnormal(x) ? x : 0;
+        wanted.outputs[0][i] = reference_function(fn, got.inputs[0][i], 0, 0);
+    }
+    TRY(check_run(stream, c, &got, NULL));
+    TRY(check_compare(c, &got, &wanted, 1));
+done:
+    arena_clear(&arena);
+    return status;
+}
+
+static void elementary_functions(void **state) {
+    static const Fn functions[] = {FN_EXP,  FN_EXPM1,   FN_LOG,      FN_LOG1P,
+                                   FN_TANH, FN_SIGMOID, FN_SOFTPLUS, FN_ERF};
+    Device *device = *state;
+    Stream *stream = NULL;
+    assert_null(device->ops->stream_create(device, 1, &stream));
+    assert_null(device->ops->enter(stream));
+    for (int i = 0; i < COUNT_OF(functions); i++)
+        assert_string_equal(status_message(sweep(stream, functions[i])), status_message(OK));
+    device->ops->leave(stream);
+    device->ops->stream_destroy(stream);
+}
+
 int main(int argc, char **argv) {
     Device *device = NULL;
     Status status = cpu_device_create(argc > 1 ? argv[1] : NULL, &device);
@@ -78,6 +118,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test_prestate(one_thread, device),
         cmocka_unit_test_prestate(two_threads, device),
         cmocka_unit_test_prestate(five_threads, device),
+        cmocka_unit_test_prestate(elementary_functions, device),
     };
     const int failures = cmocka_run_group_tests(tests, NULL, NULL);
     device_destroy(device);

@@ -1,0 +1,374 @@
+/* The gradients of 3x3 convolutions with stride 1, by Winograd's minimal filtering, which takes a
+ * quarter of the multiplications.
+ *
+ * Along one axis, 4 values of dy and 3 weights are polynomials whose product is 6 values of dx. So
+ * both are evaluated at 6 points, multiplied there, and the result is interpolated. On two axes a
+ * tile has 36 points, and summing over channels makes each point a matrix product. The filter's
+ * gradient runs the same steps transposed.
+ *
+ * The forward pass stays direct. This method leaves rounding noise where a direct sum gives exact
+ * zeros and ties, as on an image's blank background, and a ReLU or a max pool after it would then
+ * choose differently from Keras. */
+#include "kernels/cpu/vector/product.h"
+#include "kernels/cpu/vector/table.h"
+#include "kernels/cpu/vector/window.h"
+
+enum {
+    TAPS = 3,
+    SIDE = 4, /* of a tile of dy */
+    SPAN = SIDE + TAPS - 1,
+    POINTS = SPAN * SPAN,
+    BLOCK = 30, /* tiles that are transformed together, and stay in the cache until multiplied */
+    LEAST_TILES = 64, /* to pay for transforming a filter */
+    LEAST_CHANNELS = 12,
+    MOST_CHANNEL_PAIRS = 256 * 256,
+};
+
+/* The points are 0, A, -A, B, -B and infinity. With A B near 1, errors are a few times smaller than
+ * with the textbook's 1 and 2. */
+static const float A = 0.625F, B = 1.5F;
+#define A2 (A * A)
+#define B2 (B * B)
+/* The denominators of Lagrange's polynomials, which go with the weights. */
+#define SCALE_0 (1 / (A2 * B2))
+#define SCALE_A (1 / (2 * A2 * (A2 - B2)))
+#define SCALE_B (1 / (2 * B2 * (B2 - A2)))
+
+typedef enum { FROM_DY, FROM_X, FROM_FILTER, TO_DX, TO_DFILTER } Transform;
+
+INLINE void spread_pairs(Vec *v, Vec even_a, Vec odd_a, Vec even_b, Vec odd_b) {
+    v[1] = even_a + odd_a;
+    v[2] = even_a - odd_a;
+    v[3] = even_b + odd_b;
+    v[4] = even_b - odd_b;
+}
+
+INLINE void transform_line(Transform transform, Vec v[SPAN]) {
+    const Vec v0 = v[0], v1 = v[1], v2 = v[2], v3 = v[3], v4 = v[4], v5 = v[5];
+    const Vec even_a = v1 + v2, odd_a = (v1 - v2) * A, even_b = v3 + v4, odd_b = (v3 - v4) * B;
+    switch (transform) {
+    case FROM_DY:
+        spread_pairs(v, v0 + v2 * A2, (v1 + v3 * A2) * A, v0 + v2 * B2, (v1 + v3 * B2) * B);
+        v[5] = v3;
+        break;
+    case FROM_X:
+        v[0] = v4 - v2 * (A2 + B2) + v0 * (A2 * B2);
+        spread_pairs(v, v4 - v2 * B2, (v3 - v1 * B2) * A, v4 - v2 * A2, (v3 - v1 * A2) * B);
+        v[5] = v5 - v3 * (A2 + B2) + v1 * (A2 * B2);
+        break;
+    case FROM_FILTER:
+        v[0] = v0 * SCALE_0;
+        spread_pairs(v, (v0 + v2 * A2) * SCALE_A, v1 * (A * SCALE_A), (v0 + v2 * B2) * SCALE_B,
+                     v1 * (B * SCALE_B));
+        v[5] = v2;
+        break;
+    case TO_DX:
+        v[0] = v0 * (A2 * B2);
+        v[1] = v5 * (A2 * B2) - odd_a * B2 - odd_b * A2;
+        v[2] = v0 * -(A2 + B2) - even_a * B2 - even_b * A2;
+        v[3] = odd_a + odd_b - v5 * (A2 + B2);
+        v[4] = v0 + even_a + even_b;
+        break;
+    case TO_DFILTER:
+        v[0] = v0 * SCALE_0 + even_a * SCALE_A + even_b * SCALE_B;
+        v[1] = odd_a * SCALE_A + odd_b * SCALE_B;
+        v[2] = v5 + even_a * (A2 * SCALE_A) + even_b * (B2 * SCALE_B);
+        break;
+    }
+}
+
+/* A square of vectors in memory, of which only some rows and columns exist. The rest read as 0. */
+typedef struct {
+    float *base;
+    int64_t corner, down, across; /* offsets from `base` */
+    Range rows, columns;
+    int lanes;
+} Square;
+
+INLINE Square whole_square(float *first, int64_t step, int side, int lanes) {
+    return (Square){first, 0, step * side, step, {0, side}, {0, side}, lanes};
+}
+
+/* The caller's constants decide which tests remain. TO_DX adds to what is there. */
+INLINE void transform_square(Transform transform, Square from, Square to) {
+    const int in = transform == FROM_DY ? SIDE : transform == FROM_FILTER ? TAPS : SPAN;
+    const int out = transform == TO_DFILTER ? TAPS : SPAN;
+    Vec rows[SPAN][SPAN];
+    UNROLLED (r, in) {
+        UNROLLED (c, SPAN) rows[r][c] = (Vec){0};
+        if (!range_has(from.rows, r)) continue;
+        UNROLLED (c, in) {
+            if (!range_has(from.columns, c)) continue;
+            rows[r][c] = vec_load_first(from.base + (from.corner + r * from.down + c * from.across),
+                                        from.lanes);
+        }
+        transform_line(transform, rows[r]);
+    }
+    UNROLLED (c, out) {
+        if (!range_has(to.columns, c)) continue;
+        Vec column[SPAN];
+        UNROLLED (r, SPAN) column[r] = r < in ? rows[r][c] : (Vec){0};
+        transform_line(transform, column);
+        UNROLLED (r, out) {
+            if (!range_has(to.rows, r)) continue;
+            float *at = to.base + (to.corner + r * to.down + c * to.across);
+            if (transform == TO_DX) column[r] += vec_load_first(at, to.lanes);
+            vec_store_first(at, column[r], to.lanes);
+        }
+    }
+}
+
+/* x, dx or dy, and one block of its tiles as (POINTS, BLOCK, padded). */
+typedef struct {
+    float *pixels;
+    int64_t height, width, channels, pad_top, pad_left;
+    int64_t padded, point_stride;
+} Image;
+
+typedef struct {
+    const Call *call;
+    Image x, y;
+    int64_t down, across, tiles; /* tiles in an image's column, in its row, and in the batch */
+    int workers;                 /* the parts that have work, and scratch */
+    int64_t filter_floats, worker_floats;
+} Winograd;
+
+static Image image_of(const Shape *shape, int64_t pad_top, int64_t pad_left) {
+    const int64_t padded = round_up(shape->dims[3], LANES);
+    /* The odd vector keeps a tile's points out of each other's sets in the cache. */
+    return (Image){NULL,    shape->dims[1], shape->dims[2], shape->dims[3],
+                   pad_top, pad_left,       padded,         BLOCK * padded + LANES};
+}
+
+static Winograd winograd_of(const OpSpec *spec, int threads) {
+    const int32_t *pad = ((const ConvAttributes *)spec->attributes)->window.pad_before;
+    const bool to_input = spec->kind == OP_CONV_GRAD_INPUT;
+    Winograd w = {.x = image_of(&(to_input ? spec->outputs : spec->inputs)->shape, pad[0], pad[1]),
+                  .y = image_of(&spec->inputs[!to_input].shape, 0, 0)};
+    w.down = ceil_div(w.y.height, SIDE);
+    w.across = ceil_div(w.y.width, SIDE);
+    w.tiles = spec->inputs->shape.dims[0] * w.down * w.across;
+    w.workers = (int)min_i64(threads, ceil_div(w.tiles, BLOCK));
+    w.filter_floats = w.x.padded * w.y.padded + LANES; /* at one point */
+    w.worker_floats =
+        POINTS * (w.x.point_stride + w.y.point_stride + (to_input ? 0 : w.filter_floats));
+    return w;
+}
+
+static bool supports(const Device *device, const OpSpec *spec) {
+    (void)device;
+    const ConvAttributes *conv = spec->attributes;
+    const Window *window = &conv->window;
+    if (window->rank != 2 || conv->groups != 1) return false;
+    for (int i = 0; i < 2; i++)
+        if (window->size[i] != TAPS || window->stride[i] != 1 || window->dilation[i] != 1)
+            return false;
+    const Winograd w = winograd_of(spec, 1);
+    return w.tiles >= LEAST_TILES && min_i64(w.x.channels, w.y.channels) >= LEAST_CHANNELS &&
+           w.x.channels * w.y.channels <= MOST_CHANNEL_PAIRS &&
+           2 * w.down * w.across * POINTS <= w.y.height * w.y.width * TAPS * TAPS;
+}
+
+static Status prepare(Stream *stream, Kernel *kernel) {
+    (void)stream;
+    const Winograd w = winograd_of(&kernel->spec, kernel->threads);
+    kernel->scratch_bytes = w.workers * w.worker_floats * (int64_t)sizeof(float);
+    if (kernel->spec.kind == OP_CONV_GRAD_INPUT)
+        kernel->packed_bytes = POINTS * w.filter_floats * (int64_t)sizeof(float);
+    return OK;
+}
+
+/* The pixels of a tile, for the first vector of channels. `row` counts through the whole batch. */
+INLINE Square tile_pixels(const Winograd *w, const Image *image, int64_t tile, int side,
+                          int64_t *row) {
+    const int64_t band = tile / w->across;
+    const int64_t top = band % w->down * SIDE - image->pad_top;
+    const int64_t left = tile % w->across * SIDE - image->pad_left;
+    *row = band / w->down * image->height + top;
+    return (Square){image->pixels,
+                    (*row * image->width + left) * image->channels,
+                    image->width * image->channels,
+                    image->channels,
+                    steps_within(top, 1, side, image->height),
+                    steps_within(left, 1, side, image->width),
+                    LANES};
+}
+
+/* Transforms all channels of one tile, in either direction. */
+INLINE void transform_tile(Transform transform, const Image *image, Square pixels, float *points) {
+    for (int64_t c = 0; c < image->channels; c += LANES, pixels.corner += LANES) {
+        const Square at_points = whole_square(points + c, image->point_stride, SPAN, LANES);
+        pixels.lanes = vec_count(image->channels - c);
+        if (transform == TO_DX)
+            transform_square(transform, at_points, pixels);
+        else
+            transform_square(transform, pixels, at_points);
+    }
+}
+
+INLINE void transform_block(const Winograd *w, Transform transform, Range tiles, float *points) {
+    const Image image = transform == FROM_X ? w->x : w->y;
+    for (int64_t tile = tiles.begin; tile < tiles.end; tile++, points += image.padded) {
+        int64_t row = 0;
+        const Square pixels = tile_pixels(w, &image, tile, transform == FROM_X ? SPAN : SIDE, &row);
+        transform_tile(transform, &image, pixels, points);
+    }
+}
+
+static void transform_dy(const Winograd *w, Range tiles, float *points) {
+    transform_block(w, FROM_DY, tiles, points);
+}
+
+/* At each point the packed filter is transposed, and cut into panels of (filters, some channels).
+ */
+static void pack_part(const void *context, Part part) {
+    const Winograd *w = context;
+    const int64_t channels = w->x.channels, filters = w->y.channels;
+    const Range vectors = part_range(part, w->x.padded / LANES);
+    for (int64_t c = vectors.begin * LANES; c < vectors.end * LANES; c += LANES) {
+        const int64_t panel = c / PANEL * PANEL, width = panel_columns(w->x.padded, panel);
+        float *packed = (float *)w->call->packed + panel * filters + (c - panel);
+        for (int64_t f = 0; f < filters; f += LANES) {
+            _Alignas(64) float taps[TAPS * TAPS][LANES][LANES];
+            for (int64_t t = 0; t < COUNT_OF(taps); t++) {
+                const float *first =
+                    (const float *)w->call->inputs[1] + (t * channels + c) * filters + f;
+                panel_pack(taps[t][0], (Matrix){first, 1, filters}, vec_count(filters - f),
+                           vec_count(channels - c));
+            }
+            for (int i = 0; i < vec_count(filters - f); i++)
+                transform_square(
+                    FROM_FILTER, whole_square(taps[0][i], (int64_t)LANES * LANES, TAPS, LANES),
+                    whole_square(packed + (f + i) * width, w->filter_floats, SPAN, LANES));
+        }
+    }
+}
+
+/* The first row of dx, counting through the batch, that a row of tiles answers for. */
+static int64_t first_owned_row(const Winograd *w, int64_t band) {
+    const int64_t top = max_i64(band % w->down * SIDE - w->x.pad_top, 0);
+    return band / w->down * w->x.height + min_i64(top, w->x.height);
+}
+
+/* Adds tiles to the rows of dx that are `owned`, and clears each row as it is first reached. */
+static void add_to_dx(const Winograd *w, Range tiles, float *points, Range owned,
+                      int64_t *cleared) {
+    const Image x = w->x;
+    for (int64_t tile = tiles.begin; tile < tiles.end; tile++, points += x.padded) {
+        int64_t row = 0;
+        Square pixels = tile_pixels(w, &x, tile, SPAN, &row);
+        pixels.rows.begin = max_i64(pixels.rows.begin, owned.begin - row);
+        pixels.rows.end = min_i64(pixels.rows.end, owned.end - row);
+        if (range_size(pixels.rows) <= 0) continue;
+        for (; *cleared < row + pixels.rows.end; ++*cleared)
+            memset(x.pixels + *cleared * pixels.down, 0, (size_t)pixels.down * sizeof(float));
+        transform_tile(TO_DX, &x, pixels, points);
+    }
+}
+
+/* Tiles of dx overlap, so a worker redoes the row of tiles above its own, for what falls to it. */
+static void grad_input_part(const void *context, Part part) {
+    const Winograd *w = context;
+    if (part.index >= w->workers) return;
+    const Range bands = part_range((Part){part.index, w->workers}, w->tiles / w->across);
+    const Range owned = {first_owned_row(w, bands.begin), first_owned_row(w, bands.end)};
+    const int64_t begin = (bands.begin - (bands.begin % w->down != 0)) * w->across;
+    const int64_t end = bands.end * w->across, filters = w->y.channels;
+    float *dx = (float *)w->call->scratch + part.index * w->worker_floats;
+    float *dy = dx + POINTS * w->x.point_stride;
+    for (int64_t tile = begin, cleared = owned.begin; tile < end; tile += BLOCK) {
+        const Range tiles = {tile, min_i64(tile + BLOCK, end)};
+        transform_dy(w, tiles, dy);
+        for (int64_t point = 0; point < POINTS; point++) {
+            for (int64_t c = 0; c < w->x.padded; c += PANEL) {
+                const int width = panel_columns(w->x.padded, c);
+                product_run(&(Product){
+                    range_size(tiles), 1, filters, width, .a = dy + point * w->y.point_stride,
+                    .a_row = w->y.padded, .a_step = 1,
+                    .b = (const float *)w->call->packed + point * w->filter_floats + c * filters,
+                    .b_step = width, .c = dx + point * w->x.point_stride + c,
+                    .c_row = w->x.padded});
+            }
+        }
+        add_to_dx(w, tiles, dx, owned, &cleared);
+    }
+}
+
+/* Each worker's scratch starts with its sums, as (POINTS, channels, padded filters). */
+static void grad_filter_part(const void *context, Part part) {
+    const Winograd *w = context;
+    if (part.index >= w->workers) return;
+    const Range share = part_range((Part){part.index, w->workers}, w->tiles);
+    float *sums = (float *)w->call->scratch + part.index * w->worker_floats;
+    float *x = sums + POINTS * w->filter_floats, *dy = x + POINTS * w->x.point_stride;
+    for (int64_t tile = share.begin; tile < share.end; tile += BLOCK) {
+        const Range tiles = {tile, min_i64(tile + BLOCK, share.end)};
+        transform_block(w, FROM_X, tiles, x);
+        transform_dy(w, tiles, dy);
+        for (int64_t point = 0; point < POINTS; point++)
+            for (int64_t f = 0; f < w->y.padded; f += PANEL)
+                product_run(
+                    &(Product){w->x.channels, 1, range_size(tiles), panel_columns(w->y.padded, f),
+                               .a = x + point * w->x.point_stride, .a_row = 1,
+                               .a_step = w->x.padded, .b = dy + point * w->y.point_stride + f,
+                               .b_step = w->y.padded, .c = sums + point * w->filter_floats + f,
+                               .c_row = w->y.padded, .accumulate = tile > share.begin});
+    }
+}
+
+static void finish_filter_part(const void *context, Part part) {
+    const Winograd *w = context;
+    const int64_t channels = w->x.channels, filters = w->y.channels;
+    const Range share = part_range(part, channels);
+    for (int64_t c = share.begin; c < share.end; c++) {
+        for (int64_t f = 0; f < filters; f += LANES) {
+            const float *sums = (const float *)w->call->scratch + c * w->y.padded + f;
+            _Alignas(64) float total[POINTS][LANES];
+            for (int64_t point = 0; point < POINTS; point++, sums += w->filter_floats) {
+                Vec sum = vec_load(sums);
+                for (int i = 1; i < w->workers; i++) sum += vec_load(sums + i * w->worker_floats);
+                vec_store(total[point], sum);
+            }
+            float *dfilter = (float *)w->call->outputs[0] + c * filters + f;
+            transform_square(
+                TO_DFILTER, whole_square(total[0], LANES, SPAN, LANES),
+                whole_square(dfilter, channels * filters, TAPS, vec_count(filters - f)));
+        }
+    }
+}
+
+static Winograd winograd_of_call(const Call *call) {
+    const bool to_input = call->kernel->spec.kind == OP_CONV_GRAD_INPUT;
+    Winograd w = winograd_of(&call->kernel->spec, call->kernel->threads);
+    w.call = call;
+    w.x.pixels = to_input ? call->outputs[0] : call->inputs[0];
+    w.y.pixels = call->inputs[!to_input];
+    return w;
+}
+
+static Status pack(Stream *stream, const Call *call) {
+    (void)stream;
+    const Winograd w = winograd_of_call(call);
+    cpu_parallel(cpu_parts(call->kernel, POINTS * w.filter_floats), pack_part, &w);
+    return OK;
+}
+
+static Status launch_grad_input(Stream *stream, const Call *call) {
+    (void)stream;
+    const Winograd w = winograd_of_call(call);
+    cpu_parallel(call->kernel->threads, grad_input_part, &w);
+    return OK;
+}
+
+static Status launch_grad_filter(Stream *stream, const Call *call) {
+    (void)stream;
+    const Winograd w = winograd_of_call(call);
+    cpu_parallel(call->kernel->threads, grad_filter_part, &w);
+    cpu_parallel(cpu_parts(call->kernel, POINTS * w.filter_floats), finish_filter_part, &w);
+    return OK;
+}
+
+const KernelImpl KERNEL(winograd_grad_input) = {"Winograd conv_grad_input", supports, prepare,
+                                                .pack = pack, .launch = launch_grad_input};
+const KernelImpl KERNEL(winograd_grad_filter) = {"Winograd conv_grad_filter", supports, prepare,
+                                                 .launch = launch_grad_filter};

@@ -1,0 +1,3 @@
+add_executable(bench_ops EXCLUDE_FROM_ALL bench_ops.c)
+target_link_libraries(bench_ops PRIVATE kernels_cpu kernels_check)
+set_target_properties(bench_ops PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
