@@ -20,4 +20,10 @@ vector_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   vector_kernels(avx2 -march=x86-64-v3)
   vector_kernels(avx512 -march=x86-64-v4 -mprefer-vector-width=512)
+  # One build of these files is enough for clang-tidy and for editors.
+  set_target_properties(kernels_avx2 kernels_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  if(FITD_SANITIZE MATCHES address)
+    # ASan's stand-in stack frames are not aligned for 64-byte vectors.
+    target_compile_options(kernels_avx512 PRIVATE --param=asan-use-after-return=0)
+  endif()
 endif()
