@@ -10,13 +10,6 @@
 /* A status travels in gRPC's metadata, which clients cap at 8 KiB after escaping. */
 enum { MAX_PROBLEMS = 1000, MAX_MESSAGE = 512, MAX_STATUS = 4000 };
 
-void *problems_need(Problems *problems, void *allocation) {
-    if (allocation) return allocation;
-    problems->exhausted = true;
-    problems->total++;
-    return NULL;
-}
-
 /* Cutting a text short may have left half a UTF-8 character at its end. */
 static char *whole_characters(char *text) {
     size_t end = strlen(text), start = end;
@@ -154,7 +147,10 @@ double config_number(Config *c, const char *field, double fallback, double min, 
     const json_t *value = config_take(c, field);
     const bool required = fallback == (double)REQUIRED;
     const double number = json_number_value(value);
-    if (json_is_number(value) && number >= min && number <= max) return number;
+    if (json_is_number(value) && number >= min && number <= max) {
+        if (c->wants_floats && json_is_integer(value)) config_set(c, field, json_real(number));
+        return number;
+    }
     if (!value) {
         if (required) config_problem(c, field, "is required");
     } else if (max < FLT_MAX) {

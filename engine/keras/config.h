@@ -25,10 +25,24 @@ typedef struct {
 /* `layer` must last as long as the list. */
 void problems_add(Problems *problems, const char *layer, const char *field, const char *format, ...)
     PRINTF_LIKE(4, 5);
-/* Gives `allocation` back, and notes it if it is NULL. */
-void *problems_need(Problems *problems, void *allocation);
 /* All of them as one failure, or OK. */
 MUST_CHECK Status problems_status(const Problems *problems);
+
+/* Gives `allocation` back, and notes it if it is NULL. */
+static inline void *problems_need(Problems *problems, void *allocation) {
+    if (allocation) return allocation;
+    problems->exhausted = true;
+    problems->total++;
+    return NULL;
+}
+
+/* ARENA_NEW and ARENA_PUSH in the problems' arena, for whatever has a member `problems`. */
+#define NEW(owner, Type, count)                                                                    \
+    ((Type *)problems_need((owner)->problems,                                                      \
+                           (void *)ARENA_NEW((owner)->problems->arena, Type, count)))
+#define PUSH(owner, items, count)                                                                  \
+    ((__typeof__(items))problems_need((owner)->problems,                                           \
+                                      (void *)ARENA_PUSH((owner)->problems->arena, items, count)))
 
 enum { MAX_FIELDS = 64 };
 
@@ -37,6 +51,7 @@ typedef struct {
     Problems *problems;
     const char *layer;
     const char *within; /* the field that holds this object, or "" */
+    bool wants_floats;  /* whether Keras refuses 1 for 1.0 here, as its optimizers do */
     const char *taken[MAX_FIELDS];
     int taken_count;
 } Config;

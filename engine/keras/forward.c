@@ -7,9 +7,6 @@ typedef struct {
     int count;
 } Tensors;
 
-#define NEW(lowering, Type, count)                                                                 \
-    ((Type *)problems_need((lowering)->problems, ARENA_NEW((lowering)->arena, Type, count)))
-
 Lowering lowering_begin(Model *model, Graph *g, Problems *problems) {
     const Problems *own = &model->problems;
     for (int i = 0; i < own->count; i++)

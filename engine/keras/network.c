@@ -23,12 +23,6 @@ typedef struct {
     json_t *places; /* from a name to a place in the network's members */
 } Scope;
 
-#define NEW(r, Type, count)                                                                        \
-    ((Type *)problems_need((r)->problems, ARENA_NEW(&(r)->model->arena, Type, count)))
-#define PUSH(r, items, count)                                                                      \
-    ((__typeof__(items))problems_need((r)->problems,                                               \
-                                      (void *)ARENA_PUSH(&(r)->model->arena, items, count)))
-
 static bool must_stop(const Reader *r) {
     return r->problems->exhausted || r->problems->too_large;
 }
@@ -410,7 +404,7 @@ static Layer *read_layer(Reader *r, json_t *json, bool trainable) {
     const json_t *shared = config_take(&entry, "shared_object_id");
     if (json_is_integer(shared)) snprintf(id, sizeof id, "%lld", json_integer_value(shared));
     const json_t *earlier = json_object_get(r->shared, id);
-    if (earlier) return r->layers[json_integer_value(earlier)];
+    if (earlier && r->layers) return r->layers[json_integer_value(earlier)];
 
     Layer *layer = NEW(r, Layer, 1);
     if (!layer || !within_limit(r, r->model->layer_numbers, r->model->limits.nodes, "nodes"))

@@ -6,8 +6,8 @@
 #include <string.h>
 
 void lowering_add_penalty(Lowering *lowering, Value *scalar) {
-    Value **place = ARENA_PUSH(lowering->arena, lowering->penalties, lowering->penalty_count);
-    if (problems_need(lowering->problems, (void *)place)) *place = scalar;
+    Value **place = PUSH(lowering, lowering->penalties, lowering->penalty_count);
+    if (place) *place = scalar;
 }
 
 void lowering_add_fault(Lowering *lowering, Value *bad, const char *format, ...) {
@@ -15,10 +15,11 @@ void lowering_add_fault(Lowering *lowering, Value *bad, const char *format, ...)
     if (!bad) return;
     char name[32];
     snprintf(name, sizeof name, "fault/%d", lowering->fault_count);
-    const Variable *row = graph_declare(g, &(Variable){.name = name,
-                                                       .role = ROLE_REPORT,
-                                                       .dtype = DTYPE_I32,
-                                                       .fill = {FILL_CONSTANT, INT32_MAX}});
+    const Variable *row =
+        graph_declare(g, &(Variable){.name = name,
+                                     .role = ROLE_REPORT,
+                                     .dtype = DTYPE_I32,
+                                     .fill = {.kind = FILL_CONSTANT, .a = INT32_MAX}});
     if (!row) return;
     Value *rows = mask_expand(g, lowering->rows, value_shape(bad).rank);
     graph_accumulate(g, REDUCE_MIN, row,
@@ -53,8 +54,8 @@ void lowering_take_error(Lowering *lowering, const char *layer, const char *fiel
 }
 
 void layer_add_output(Call *c, Tensor output) {
-    Tensor *place = ARENA_PUSH(c->lowering->arena, c->outputs, c->output_count);
-    if (problems_need(c->lowering->problems, place)) *place = output;
+    Tensor *place = PUSH(c->lowering, c->outputs, c->output_count);
+    if (place) *place = output;
 }
 
 static void regularize_activity(Call *c) {
@@ -160,7 +161,8 @@ Value *layer_constant(Call *c, const char *field, json_t *json) {
     for (const json_t *j = json; json_array_size(j) && shape.rank < MAX_RANK;
          j = json_array_get(j, 0))
         shape.dims[shape.rank++] = (int64_t)json_array_size(j);
-    float *values = calloc((size_t)count_leaves(json, shape.rank), sizeof *values), *end = values;
+    float *values = calloc((size_t)count_leaves(json, shape.rank) + 1, sizeof *values),
+          *end = values;
     Value *constant = NULL;
     if (!problems_need(c->lowering->problems, values)) return NULL;
     if (read_numbers(json, &shape, 0, &end))

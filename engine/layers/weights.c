@@ -74,9 +74,8 @@ static Weight *declare(Call *c, const char *name, Variable wanted) {
     if (!suits_limit_and_file(c, name, &wanted)) return NULL;
     const Variable *variable = graph_declare(c->g, &wanted);
     if (!variable) return NULL;
-    Weight *weight = ARENA_PUSH(lowering->arena, state->weights, state->weight_count);
-    if (problems_need(lowering->problems, weight))
-        *weight = (Weight){.variable = variable, .value = graph_variable(c->g, variable)};
+    Weight *weight = PUSH(lowering, state->weights, state->weight_count);
+    if (weight) *weight = (Weight){.variable = variable, .value = graph_variable(c->g, variable)};
     return weight;
 }
 

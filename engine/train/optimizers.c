@@ -58,11 +58,12 @@ static const Variable *declare(Slots *slots, int place, DType dtype, Shape shape
                      name, shape_text(shape).text);
         slots->stored = false;
     }
-    return graph_declare(slots->lowering->g, &(Variable){.name = name,
-                                                         .role = ROLE_OPTIMIZER,
-                                                         .dtype = dtype,
-                                                         .shape = shape,
-                                                         .fill = {FILL_CONSTANT, value}});
+    return graph_declare(slots->lowering->g,
+                         &(Variable){.name = name,
+                                     .role = ROLE_OPTIMIZER,
+                                     .dtype = dtype,
+                                     .shape = shape,
+                                     .fill = {.kind = FILL_CONSTANT, .a = value}});
 }
 
 /* In the order of Keras's `model.trainable_variables`. */
@@ -72,8 +73,8 @@ static const Weight **trainable_weights(const Model *model, Lowering *lowering, 
         const LayerState *state = &lowering->layers[model->layers[i]->number];
         for (int k = 0; k < state->weight_count; k++) {
             if (!state->weights[k].variable->trainable) continue;
-            const Weight **place = ARENA_PUSH(lowering->arena, weights, *count);
-            if (problems_need(lowering->problems, (void *)place)) *place = &state->weights[k];
+            const Weight **place = PUSH(lowering, weights, *count);
+            if (place) *place = &state->weights[k];
         }
     }
     return weights;
@@ -97,10 +98,10 @@ static void update(const Model *model, Lowering *lowering, const Optimizer *o, d
     int count = 0;
     const Weight **weights = trainable_weights(model, lowering, &count);
     const int slot_count = update_slot_count(o->update.rule), stride = 1 + slot_count;
-    Value **sources = ARENA_NEW(lowering->arena, Value *, count);
-    Value **gradients = ARENA_NEW(lowering->arena, Value *, count);
-    const Variable **variables = ARENA_NEW(lowering->arena, const Variable *, count *stride);
-    if (!sources || !gradients || !variables) problems_need(lowering->problems, NULL);
+    Value **sources = NEW(lowering, Value *, count);
+    Value **gradients = NEW(lowering, Value *, count);
+    const Variable **variables = NEW(lowering, const Variable *, count *stride);
+    if (!sources || !gradients || !variables) return;
 
     /* An optimizer that has never run has saved only its leading variables. */
     const int stored = model->file ? model->optimizer_variables : 0;
@@ -150,6 +151,7 @@ void optimizer_build(const Model *model, Lowering *lowering, Config *compile, Va
     const OptimizerClass *kind =
         config_object(compile, "optimizer", object, &optimizer_catalog, &c);
     if (!kind) return;
+    c.wants_floats = true;
     Optimizer optimizer = kind->read(&c);
     optimizer.update.weight_decay =
         (float)config_number(&c, "weight_decay", kind->weight_decay, 0, INFINITY);

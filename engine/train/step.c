@@ -26,9 +26,6 @@ typedef struct {
     json_t *report_names;
 } Builder;
 
-#define NEW(b, Type, count)                                                                        \
-    ((Type *)problems_need((b)->problems, ARENA_NEW((b)->lowering.arena, Type, count)))
-
 /* Gives the value of each port's column, or NULL. */
 static Value **match_columns(Builder *b, const char *what, Ports ports, const NamedValue *columns,
                              int column_count) {
@@ -122,13 +119,39 @@ static void take_error(Builder *b, const Score *s, const char *field, int64_t be
 
 static void add_report(Builder *b, Report report, const char *name) {
     report.name = numbered_name(b->problems, b->report_names, name);
-    Report *place = ARENA_PUSH(b->lowering.arena, b->step->reports, b->step->report_count);
-    if (problems_need(b->problems, place)) *place = report;
+    Report *place = PUSH(b, b->step->reports, b->step->report_count);
+    if (place) *place = report;
 }
 
 static Value *add_sum(Graph *g, Value *total, Value *values) {
     Value *sum = graph_reduce(g, REDUCE_SUM, values, ALL_AXES, false);
     return total ? graph_add(g, total, sum) : sum;
+}
+
+/* Where both the outputs and the losses are dicts, Keras lists the losses in their dict's order. */
+static void order_losses(Builder *b) {
+    json_t *losses = config_take(&b->compile, "loss"), *loss;
+    const int count = b->step->report_count;
+    if (count < 3 || !is_dict(losses) || !*b->network->outputs->key) return;
+    Report *ordered = NEW(b, Report, count);
+    json_t *places = json_object();
+    for (int i = 0, place = 1; i < b->count; i++) {
+        loss = json_object_get(losses, b->scores[i].name);
+        if (loss && !json_is_null(loss) &&
+            json_object_set_new(places, b->scores[i].name, json_integer(place++)) != 0)
+            problems_need(b->problems, NULL);
+    }
+    if (ordered && !b->problems->exhausted) {
+        const char *name;
+        int next = 0;
+        ordered[next++] = b->step->reports[0];
+        json_object_foreach(losses, name, loss) {
+            const json_t *place = json_object_get(places, name);
+            if (place) ordered[next++] = b->step->reports[json_integer_value(place)];
+        }
+        memcpy(b->step->reports, ordered, (size_t)count * sizeof *ordered);
+    }
+    json_decref(places);
 }
 
 /* Reports the losses, and gives the scalar to descend. */
@@ -165,6 +188,7 @@ static Value *build_losses(Builder *b) {
         take_error(b, s, "loss", before);
     }
     if (!b->batch || b->problems->total) return NULL;
+    order_losses(b);
     for (int i = 0; i < b->lowering.penalty_count; i++) {
         total = add_sum(g, total, b->lowering.penalties[i]);
         descended = add_sum(g, descended, b->lowering.penalties[i]);
