@@ -124,6 +124,23 @@ static void add_programs(CaseList *list) {
     }
 }
 
+/* The most values that can be live at once, read by a chain of choices, after an unused one. */
+static void add_widest_program(CaseList *list) {
+    const Layout y = layout_dense(DTYPE_F32, SHAPE(77, 23));
+    CheckCase *c = case_map(list, "widest program", FN_LOAD, y);
+    Program *program = &c->attributes.program;
+    const uint8_t live = (2 * MAX_INSTRUCTIONS - 1) / 3;
+    program->count = 0;
+    for (int i = 0; i < 3; i++) case_operand(&c->inputs, y, FILL_TIES);
+    for (uint8_t i = 0; i < live; i++)
+        program->code[program->count++] = i < 4 ? (Instruction){FN_LOAD, .immediate.i = 2 - i % 3}
+                                                : (Instruction){FN_SUBTRACT, {i - 1, i - 3}, {0}};
+    program->code[program->count++] = (Instruction){FN_NEGATE, {1}, {0}};
+    for (uint8_t i = 1; i + 1 < live; i += 2, program->count++)
+        program->code[program->count] =
+            (Instruction){FN_WHERE, {i, i == 1 ? 0 : program->count - 1, i + 1}, {0}};
+}
+
 static void add_reductions(CaseList *list) {
     static const struct {
         Shape shape;
@@ -367,9 +384,9 @@ static void add_row_lists(CaseList *list) {
 
 Status check_cases(Arena *arena, CheckCase **cases, int *count) {
     static void (*const families[])(CaseList *list) = {
-        add_functions, add_strided_maps, add_programs,  add_reductions,
-        add_products,  add_convolutions, add_pools,     add_normalizations,
-        add_gathers,   add_updates,      add_row_lists,
+        add_functions,      add_strided_maps, add_programs,     add_widest_program,
+        add_reductions,     add_products,     add_convolutions, add_pools,
+        add_normalizations, add_gathers,      add_updates,      add_row_lists,
     };
     CaseList list = {.arena = arena};
     for (int i = 0; i < COUNT_OF(families); i++) families[i](&list);

@@ -1,6 +1,9 @@
 /* Runs a case through device.h alone. Each operand is an allocation of its own, between guards. */
 #include <string.h>
 #include <time.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 #include "common/checked.h"
 #include "kernels/check/check.h"
@@ -149,13 +152,31 @@ done:
     return status;
 }
 
+/* Under ASan, even a read of a guard that reaches no result is reported. */
+static void watch_guards(const Run *run, bool watched) {
+#ifdef __SANITIZE_ADDRESS__
+    for (const Buffer *b = run->buffers; b < run->buffers + run->buffer_count; b++) {
+        if (!watched) ASAN_UNPOISON_MEMORY_REGION(b->memory, (size_t)b->bytes);
+        if (watched) ASAN_POISON_MEMORY_REGION(b->memory, (size_t)b->begin);
+        if (watched) ASAN_POISON_MEMORY_REGION(b->memory + b->end, GUARD_BYTES);
+    }
+#else
+    (void)run;
+    (void)watched;
+#endif
+}
+
 Status check_run(Stream *stream, const CheckCase *c, const CheckData *data,
                  const char **kernel_name) {
     Status status = OK;
     Run run = {.stream = stream};
     TRY(run_open(&run, c, data, kernel_name));
-    TRY(run_launch(&run));
-    for (int i = 0; i < run.buffer_count; i++) TRY(read_back(&run, &run.buffers[i]));
+    TRY(stream->device->ops->synchronize(stream));
+    watch_guards(&run, true);
+    status = run_launch(&run);
+    if (!status) status = stream->device->ops->synchronize(stream);
+    watch_guards(&run, false);
+    for (int i = 0; !status && i < run.buffer_count; i++) TRY(read_back(&run, &run.buffers[i]));
 done:
     run_close(&run);
     return status_context(status, "%s", c->name);
