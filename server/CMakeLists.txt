@@ -19,4 +19,5 @@ target_link_libraries(rpc PUBLIC common api PRIVATE PkgConfig::grpc)
 file(GLOB sources CONFIGURE_DEPENDS *.c jobs/*.c monitor/*.c services/*.c store/*.c)
 add_executable(fitd ${sources} ${CMAKE_CURRENT_BINARY_DIR}/google/protobuf/descriptor.pb-c.c)
 target_include_directories(fitd SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(fitd PRIVATE rpc engine kernels_cpu PkgConfig::sqlite PkgConfig::libcrypto)
+target_link_libraries(fitd PRIVATE
+  rpc engine selftest kernels_cpu kernels_cuda PkgConfig::sqlite PkgConfig::libcrypto)

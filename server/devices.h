@@ -17,6 +17,9 @@ typedef struct {
 MUST_CHECK Status devices_open(const Flags *flags, const Logger *logger, Devices *devices);
 void devices_close(Devices *devices);
 
+/* Compares each GPU with the CPU, in place of serving. */
+MUST_CHECK Status devices_selftest(const Flags *flags, const Logger *logger);
+
 /* Fails once any device needs a new process. */
 MUST_CHECK Status devices_health(const Devices *devices);
 

@@ -34,6 +34,9 @@ static const Flag table[] = {
     FLAG(data_dir, TEXT, "DIR", "fitd-data", "Where jobs, models and datasets are kept"),
     FLAG(device, CHOICE, "auto|cpu|cuda", "auto", "What runs the jobs"),
     FLAG(cpu_isa, CHOICE, "auto|baseline|avx2|avx512", "auto", "The CPU kernels' instruction set"),
+    FLAG(tf32, CHOICE, "on|off", "on", "Whether a GPU may round factors to 10 bits of mantissa"),
+    FLAG(cuda_module, TEXT, "FILE", NULL,
+         "The CUDA back end (default: ../lib/libfitd_cuda.so, from fitd's own directory)"),
     FLAG(workers, COUNT, "N", NULL, "Jobs that can run at once (default: one for each core)", 1,
          1024),
     FLAG(memory_limit, SIZE, "SIZE", NULL,
@@ -141,7 +144,9 @@ done:
 }
 
 void flags_print_help(FILE *out) {
-    fputs("Usage: fitd [OPTION]...\n\nTrains and serves Keras models over gRPC.\n\n", out);
+    fputs("Usage: fitd [OPTION]...\n       fitd selftest --device cuda\n\n"
+          "Trains and serves Keras models over gRPC. selftest compares each GPU with the CPU.\n\n",
+          out);
     for (const Flag *flag = table; flag < table + COUNT_OF(table); flag++) {
         fprintf(out, "  %s%s%s\n      %s", option_name(flag).text, *flag->argument ? " " : "",
                 flag->argument, flag->help);

@@ -122,11 +122,12 @@ static void shorten_spinning(char **argv) {
 int main(int argc, char **argv) {
     Flags flags;
     Host host;
-    Status status = flags_parse(argv + (argc > 0), &flags);
+    const bool tests = argc > 1 && strcmp(argv[1], "selftest") == 0;
+    Status status = flags_parse(argv + (argc > 0) + tests, &flags);
     if (!status && flags.help) flags_print_help(stdout);
     if (!status && flags.version) puts("fitd " FITD_VERSION);
     if (!status && (flags.help || flags.version)) return EXIT_SUCCESS;
-    if (!status) status = check_address(&flags, &host);
+    if (!status && !tests) status = check_address(&flags, &host);
     if (status) {
         fprintf(stderr, "fitd: %s\nTry fitd --help.\n", status_message(status));
         status_free(status);
@@ -137,7 +138,7 @@ int main(int argc, char **argv) {
     LogLevel level = LOG_DEBUG;
     while (strcmp(log_level_name(level), flags.log_level) != 0) level++;
     Logger logger = stderr_logger(&level);
-    status = serve(&flags, &host, &logger);
+    status = tests ? devices_selftest(&flags, &logger) : serve(&flags, &host, &logger);
     if (!status) return EXIT_SUCCESS;
     log_printf(&logger, LOG_ERROR, "%s", status_message(status));
     status_free(status);

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness import Server
+from harness import BIN, Server
 
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -34,6 +34,15 @@ def server(tmp_path_factory):
 def client(server):
     """A fitd.Client of the shared server."""
     return server.client
+
+
+@pytest.fixture(scope="session")
+def cuda_sim():
+    """The module that simulates a GPU, for --cuda-module. Without it the test is skipped."""
+    module = BIN.parent / "unit" / "libfitd_cuda_sim.so"
+    if not module.exists():
+        pytest.skip("the CUDA simulator is not built, since no CUDA toolkit was found")
+    return module
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,8 @@ from fitd.v1 import dataset_pb2_grpc, job_pb2_grpc, model_pb2_grpc, predict_pb2_
 ROOT = Path(__file__).resolve().parent.parent
 BIN = ROOT / os.environ.get("FITD_BUILD", "build") / "bin"
 
+# Only a test that asks for a GPU gets one, whatever the machine has.
+_DEFAULTS = {"FITD_DEVICE": "cpu", "UBSAN_OPTIONS": "print_stacktrace=1"}
 _PATIENCE_SECONDS = 60
 _LISTENING = re.compile(r"listening on (\S+:\d+)$", re.MULTILINE)
 # A helper process's report reaches the log, but not the server's exit status.
@@ -66,7 +68,7 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={"UBSAN_OPTIONS": "print_stacktrace=1", **inherited, **self.env},
+                env={**_DEFAULTS, **inherited, **self.env},
             )
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not (listening := _LISTENING.search(self.log)):

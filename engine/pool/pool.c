@@ -21,6 +21,7 @@ typedef struct {
     Device *device;
     int jobs;
     int64_t used_bytes;
+    bool lost; /* and a job has been blamed for it */
 } Seat;
 
 typedef struct Entry {
@@ -184,7 +185,8 @@ static Status judge_failure(Pool *pool, const Entry *entry, Status failure) {
     Status health = device->ops->health ? device->ops->health(device) : OK;
     if (!health) return failure;
     status_free(health);
-    if (!pool->stopping) {
+    if (!entry->seat->lost) {
+        entry->seat->lost = true;
         stop(pool);
         return failure;
     }

@@ -17,6 +17,9 @@ Status cuda_module_open(const char *path, const CudaModule **module) {
         if (access(beside, F_OK) != 0)
             return status_new(STATUS_UNAVAILABLE, "this build has no CUDA back end (%s is missing)",
                               beside);
+        /* Loading cuBLASLt takes time and memory, which a server with no GPU should not pay. */
+        if (!dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL))
+            return status_new(STATUS_UNAVAILABLE, "there is no NVIDIA driver: %s", dlerror());
         path = beside;
     }
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
