@@ -1,0 +1,68 @@
+"""The work that every speed figure refers to. To add one, write a function and list it below.
+
+Each function takes the keras module, so that listing the workloads loads no framework.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass
+class Workload:
+    model: Any
+    x: NDArray[Any]
+    y: NDArray[Any]
+    batch_size: int
+    loss: str = "sparse_categorical_crossentropy"
+
+    @property
+    def steps(self) -> int:
+        """In an epoch. A multiple of 32, so that no peer meets a partial execution."""
+        return len(self.x) // self.batch_size
+
+    def compile(self, **settings: Any) -> None:
+        self.model.compile(optimizer="adam", loss=self.loss, metrics=["accuracy"], **settings)
+
+
+def _images(rows: int, shape: tuple[int, ...], classes: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Noise, since zeros can be faster to compute with than real data."""
+    random = np.random.default_rng(0)
+    return random.random((rows, *shape), np.float32), random.integers(0, classes, rows, np.int32)
+
+
+def mlp(keras: Any) -> Workload:
+    """A step so short that overhead decides."""
+    layers = keras.layers
+    hidden = [layers.Flatten(), layers.Dense(128, activation="relu")]
+    model = keras.Sequential([keras.Input((28, 28)), *hidden, layers.Dense(10, "softmax")])
+    return Workload(model, *_images(1024 * 32, (28, 28), 10), batch_size=32)
+
+
+def convnet(keras: Any) -> Workload:
+    """Two convolutions on 28x28 images."""
+    layers = keras.layers
+    stack = [keras.Input((28, 28, 1))]
+    for filters in (32, 64):
+        stack += [layers.Conv2D(filters, 3, activation="relu"), layers.MaxPooling2D()]
+    stack += [layers.Flatten(), layers.Dropout(0.5), layers.Dense(10, "softmax")]
+    return Workload(keras.Sequential(stack), *_images(64 * 128, (28, 28, 1), 10), batch_size=128)
+
+
+def mobilenet(keras: Any) -> Workload:
+    """One 224x224 image a step, through many small kernels."""
+    shape, classes = (224, 224, 3), 120
+    model = keras.applications.MobileNet(input_shape=shape, weights=None, classes=classes)
+    x, labels = _images(32, shape, classes)
+    one_hot = np.identity(classes, np.float32)[labels]
+    return Workload(model, x, one_hot, batch_size=1, loss="categorical_crossentropy")
+
+
+WORKLOADS: dict[str, Callable[[Any], Workload]] = {
+    "mlp": mlp,
+    "convnet": convnet,
+    "mobilenet": mobilenet,
+}
