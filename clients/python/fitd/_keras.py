@@ -52,6 +52,10 @@ def save(model: Any, file: IO[bytes]) -> None:
                         shutil.copyfileobj(source, target)
 
 
+def nest_outputs(model: Any, outputs: list[Any]) -> Any:
+    return sys.modules["keras"].tree.pack_sequence_as(model.output, outputs)
+
+
 def load_state(model: Any, path: Path) -> None:
     """Gives `model` the weights and the optimizer state in a `.keras` file."""
     if not model.optimizer.built:

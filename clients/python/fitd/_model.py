@@ -55,6 +55,7 @@ class Model:
     def __init__(self, connection: Connection, model: Any) -> None:
         self._connection = connection
         self._job = model if isinstance(model, Job) else None
+        self._live = model if _keras.is_model(model) else None
         self._config: dict[str, Any] = {}
         if isinstance(model, Mapping):
             model = json.dumps(model, default=_keras.serialize)
@@ -65,7 +66,7 @@ class Model:
             self._send_json(model)
         elif isinstance(model, str | os.PathLike):
             self._send_path(model)
-        elif _keras.is_model(model):
+        elif self._live is not None:
             with tempfile.TemporaryFile() as file:
                 _keras.save(model, file)
                 self._send_file(file)
@@ -119,13 +120,13 @@ class Model:
 
     def nest_outputs(self, outputs: list[Array]) -> Any:
         """Arranges the outputs as the model's config does: one array, a list or a dict."""
+        if self._live is not None and len(outputs) > 1:  # A config cannot tell a tuple from a list.
+            return _keras.nest_outputs(self._live, outputs)
         config = self._job_config(self._job) if self._job else self._config
         layout = config.get("config", {}).get("output_layers")
         remaining = iter(outputs)
 
         def nest(part: Any) -> Any:
-            if isinstance(part, dict) and part.get("class_name") == "__tuple__":
-                return tuple(nest(item) for item in part["config"]["value"])
             if isinstance(part, dict):  # Keras flattens a dict in the order of its sorted keys.
                 nested = {key: nest(part[key]) for key in sorted(part)}
                 return {key: nested[key] for key in part}

@@ -1,0 +1,173 @@
+"""The client does to a Keras model, and returns, what Keras itself would."""
+
+import keras
+import numpy as np
+import pytest
+from grpc import StatusCode
+
+import fitd
+from fitd.v1 import job_pb2, model_pb2
+from python_models import assert_close, labelled_rows
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+X, Y = labelled_rows()
+
+
+def classifier(*, built=True, optimizer="adam", metrics=("accuracy",), **compile_options):
+    initializer = keras.initializers.GlorotUniform(seed=1)
+    head = keras.layers.Dense(3, "softmax", kernel_initializer=initializer)
+    model = keras.Sequential([keras.Input((4,)), head] if built else [head])
+    loss = "sparse_categorical_crossentropy"
+    model.compile(optimizer, loss, metrics=list(metrics) or None, **compile_options)
+    return model
+
+
+def assert_same_state(ours, theirs):
+    for part in (lambda model: model.weights, lambda model: model.optimizer.variables):
+        for a, b in zip(part(ours), part(theirs), strict=True):
+            assert_close(a.numpy(), b.numpy())
+
+
+@pytest.mark.parametrize("built", [True, False])
+def test_fit_updates_the_model_and_returns_kerass_history(client, built):
+    ours, theirs = classifier(built=built), classifier(built=built)
+    options = {"batch_size": 16, "epochs": 2, "shuffle": False, "validation_split": 0.2}
+    history = client.fit(ours, X, Y, verbose=0, **options)
+    expected = theirs.fit(X, Y, verbose=0, **options)
+
+    assert_same_state(ours, theirs)
+    assert history.model is ours and ours.history is history
+    assert (history.epoch, history.params) == (expected.epoch, expected.params)
+    assert history.history.keys() == expected.history.keys()
+    for name, values in expected.history.items():
+        assert_close(history.history[name], values)
+
+
+def test_training_passes_back_and_forth_between_fitd_and_keras(client):
+    ours, theirs = classifier(), classifier()
+    for turn in range(4):
+        for model in (ours, theirs):
+            model.optimizer.learning_rate = 0.01 / (turn + 1)
+        if turn % 2:
+            ours.fit(X, Y, shuffle=False, verbose=0)
+        else:
+            client.fit(ours, X, Y, shuffle=False)
+        theirs.fit(X, Y, shuffle=False, verbose=0)
+    assert_same_state(ours, theirs)
+
+
+def test_a_submitted_model_changes_at_wait_and_only_once(client):
+    model = classifier()
+    job = client.submit(model, X, Y)
+    assert list(job.events())[-1].state == "succeeded"
+    assert int(model.optimizer.iterations) == 0
+    job.wait()
+    assert int(model.optimizer.iterations) == 2
+    client.fit(model, X, Y)
+    job.wait()
+    assert int(model.optimizer.iterations) == 4
+
+
+def test_a_failed_fit_leaves_the_model_as_it_was(client):
+    model = classifier()
+    before = model.get_weights()
+    with pytest.raises(fitd.Error, match="label") as raised:
+        client.fit(model, X, np.r_[Y[:-1], 7])
+    assert raised.value.code == StatusCode.INVALID_ARGUMENT
+    np.testing.assert_equal(model.get_weights(), before)
+
+
+@pytest.mark.parametrize("metrics", [(), ("accuracy",)])
+@pytest.mark.parametrize("return_dict", [False, True])
+def test_evaluate_returns_what_keras_does(client, metrics, return_dict):
+    model = classifier(metrics=metrics)
+    result = client.evaluate(model, X, Y, return_dict=return_dict)
+    expected = model.evaluate(X, Y, verbose=0, return_dict=return_dict)
+    assert type(result) is type(expected)
+    assert result == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda a, b: a,
+        lambda a, b: [a],
+        lambda a, b: [b, a],
+        lambda a, b: (a, b),
+        lambda a, b: {"only": a},
+        lambda a, b: {"z": a, "a": b},
+    ],
+)
+@pytest.mark.parametrize("named_inputs", [False, True])
+def test_predictions_are_nested_as_kerass_are(client, nest, named_inputs, tmp_path):
+    left, right = keras.Input((4,), name="left"), keras.Input((4,), name="right")
+    both = keras.layers.Add()([keras.layers.Dense(4)(left), right])
+    outputs = nest(keras.layers.Dense(2)(both), keras.layers.Dense(5)(both))
+    inputs, x = [left, right], [X, X[::-1]]
+    if named_inputs:
+        inputs, x = {"right": right, "left": left}, {"right": x[1], "left": x[0]}
+    model = keras.Model(inputs, outputs)
+
+    result, expected = client.predict(model, x), model.predict(x, verbose=0)
+    assert type(result) is type(expected)
+    keras.tree.map_structure(assert_close, result, expected)
+
+    model.save(tmp_path / "model.keras")
+    from_file = client.predict(tmp_path / "model.keras", x)
+    np.testing.assert_equal(from_file, list(result) if isinstance(result, tuple) else result)
+
+
+def test_execution_settings_come_from_the_model(server, client):
+    model = classifier(steps_per_execution=6)
+    model.unrolled_steps_per_execution = 3
+    job = client.fit(model, X, Y, batch_size=2, seed=0, threads=1).job
+    used = server.jobs.GetJob(job_pb2.GetJobRequest(job_id=job.id)).job.execution
+    assert used == job_pb2.ExecutionOptions(
+        seed=0, steps_per_execution=6, unrolled_steps_per_execution=3, threads=1
+    )
+
+
+def test_an_unchanged_model_is_stored_once(server, client, monkeypatch):
+    def stored():
+        return len(server.models.ListModels(model_pb2.ListModelsRequest(page_size=1000)).models)
+
+    model = classifier()
+    client.predict(model, X)
+    before = stored()
+    monkeypatch.setattr("time.time", lambda: 2e9)  # The date of each member of a zip.
+    client.predict(model, X)
+    assert stored() == before
+
+
+def test_what_no_config_carries_is_refused(client):
+    optimizer = keras.optimizers.Adam(weight_decay=0.1)
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    model = classifier(optimizer=optimizer)
+    with pytest.raises(fitd.Error, match=r"UNIMPLEMENTED.*exclude_from_weight_decay"):
+        client.fit(model, X, Y)
+    assert [problem.field for problem in client.check(model)] == ["optimizer"]
+
+
+def test_a_keras_model_is_fitted_only_as_it_was_compiled(client):
+    with pytest.raises(fitd.Error, match=r"optimizer from model\.compile"):
+        client.fit(classifier(), X, Y, optimizer="sgd")
+    with pytest.raises(fitd.Error, match=r"call model\.compile"):
+        client.fit(keras.Sequential([keras.layers.Dense(3)]), X, Y)
+
+
+def test_keras_objects_compile_a_saved_model(client, tmp_path):
+    classifier().save(tmp_path / "model.keras")
+    theirs = classifier(optimizer=keras.optimizers.SGD(0.5))
+    theirs.fit(X, Y, shuffle=False, verbose=0)
+    options = {"optimizer": keras.optimizers.SGD(0.5), "shuffle": False}
+    job = client.fit(tmp_path / "model.keras", X, Y, **options).job
+    assert_same_state(keras.models.load_model(job.download(tmp_path / "out.keras")), theirs)
+
+
+def test_an_optimizer_that_cannot_run_does_not_stop_a_large_prediction(client):
+    class Homemade(keras.optimizers.SGD):
+        pass
+
+    model, x = classifier(optimizer=Homemade()), labelled_rows(100_000)[0]
+    assert client.check(model)
+    assert_close(client.predict(model, x), model(x))
