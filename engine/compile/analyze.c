@@ -36,14 +36,11 @@ static void find_what_varies(Node *node) {
 }
 
 void graph_analyze(Graph *g) {
-    for (int n = 0; n < g->node_count; n++) find_what_varies(g->nodes[n]);
-    for (int n = g->node_count - 1; n >= 0; n--) {
+    graph_mark_live(g);
+    for (int n = 0; n < g->node_count; n++) {
         Node *node = g->nodes[n];
-        node->live |= node->kept;
-        for (int i = 0; node->live && i < node->input_count; i++) {
-            node->inputs[i]->node->live = true;
-            if (node->kind == NODE_OP || node->kind == NODE_POINTWISE)
-                value_storage(node->inputs[i])->reads++;
-        }
+        find_what_varies(node);
+        if (!node->live || (node->kind != NODE_OP && node->kind != NODE_POINTWISE)) continue;
+        for (int i = 0; i < node->input_count; i++) value_storage(node->inputs[i])->reads++;
     }
 }

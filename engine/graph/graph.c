@@ -77,6 +77,14 @@ bool value_is_uniform(const Value *value, Lane *lane) {
     return true;
 }
 
+bool value_is_frozen(const Value *value) {
+    return value && !(value->node->origins & FROM_CHANGE);
+}
+
+bool value_is_costly(const Value *value) {
+    return value && value->node->origins & FROM_DATA && value->node->origins & FROM_PRODUCT;
+}
+
 Value *node_add(Graph *g, const NodeSpec *spec) {
     int output_count = spec->output_count ? spec->output_count : 1;
     size_t bytes =
@@ -107,7 +115,12 @@ Value *node_add(Graph *g, const NodeSpec *spec) {
                    .output_count = output_count,
                    .attributes = attributes,
                    .attribute_bytes = bytes};
-    for (int i = 0; i < spec->input_count; i++) inputs[i] = spec->inputs[i];
+    if (spec->kind == NODE_OP && (spec->op == OP_MATMUL || spec->op == OP_CONV))
+        node->origins = FROM_PRODUCT;
+    for (int i = 0; i < spec->input_count; i++) {
+        inputs[i] = spec->inputs[i];
+        node->origins |= inputs[i]->node->origins;
+    }
     for (int i = 0; i < output_count; i++)
         outputs[i] = (Value){.node = node,
                              .number = g->value_count++,
@@ -139,7 +152,9 @@ Value *graph_variable(Graph *g, const Variable *variable) {
     if (*value) return *value;
     int64_t identity[] = {variable->role, variable->offset}; /* for the plan's key */
     *value = source(g, NODE_VARIABLE, variable->dtype, variable->shape, identity, sizeof identity);
-    if (*value) (*value)->variable = variable;
+    if (!*value) return NULL;
+    (*value)->variable = variable;
+    if (variable->trainable || variable->role != ROLE_WEIGHT) (*value)->node->origins = FROM_CHANGE;
     return *value;
 }
 
@@ -202,6 +217,15 @@ void value_store_in(Graph *g, Value *output, const Variable *variable) {
     *writer = output->node;
     output->base = target;
     output->node->kept = true;
+    output->node->origins |= FROM_CHANGE;
+}
+
+void graph_drop_writes(Graph *g) {
+    for (int i = 0; i < g->variable_count; i++) {
+        Value *variable = g->variables[i];
+        while (variable && variable->writer_count)
+            variable->writers[--variable->writer_count]->kept = false;
+    }
 }
 
 /* A write must not overtake its own reads, so a view of the variable is copied first. The compiler
@@ -309,6 +333,7 @@ Value *graph_feed(Graph *g, int feed, DType stored, Shape row_shape, Value *rows
                                            INPUTS(table, rows),
                                            .dtype = dtype,
                                            .shapes = &SHAPE(shape.dims[0], width)});
+    if (batch) batch->node->origins = FROM_DATA;
     return graph_reshape(g, batch, shape);
 }
 
@@ -338,19 +363,29 @@ static double products(const Node *node) {
            (double)shape.dims[shape.rank - 1];
 }
 
-double graph_work(const Graph *g) {
+void graph_mark_live(Graph *g) {
+    for (int n = g->node_count - 1; n >= 0; n--) {
+        Node *node = g->nodes[n];
+        node->live |= node->kept;
+        for (int i = 0; node->live && i < node->input_count; i++)
+            node->inputs[i]->node->live = true;
+    }
+}
+
+double graph_work(Graph *g) {
     enum { OPERATIONS_PER_WRITE = 16 };
     double work = 0;
+    graph_mark_live(g);
     for (int i = 0; i < g->node_count; i++) {
         const Node *node = g->nodes[i];
-        if (node->kind != NODE_OP && node->kind != NODE_POINTWISE) continue;
-        if (node->kind == NODE_OP && node->op == OP_SCATTER) continue; /* nearly always dead */
+        if (!node->live || (node->kind != NODE_OP && node->kind != NODE_POINTWISE)) continue;
         work += 2 * products(node);
         const bool lazy = node->kind == NODE_OP && node->op == OP_UPDATE_ROWS &&
                           ((const UpdateAttributes *)node->attributes)->lazy;
-        for (int k = 0; k < node->output_count; k++)
-            work += OPERATIONS_PER_WRITE *
-                    (double)shape_elements(value_shape(lazy ? node->inputs[3] : &node->outputs[k]));
+        for (int k = 0; k < node->output_count; k++) {
+            const Value *written = lazy ? node->inputs[3] : &node->outputs[k];
+            work += OPERATIONS_PER_WRITE * (double)shape_elements(value_shape(written));
+        }
     }
     return work;
 }

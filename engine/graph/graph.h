@@ -29,6 +29,12 @@ void graph_set_scope(Graph *g, const char *scope);
 Shape value_shape(const Value *value); /* a scalar's for NULL */
 DType value_dtype(const Value *value); /* F32 or I32 */
 
+/* Whether the value is the same for the same batch at every step, being made from the data and from
+ * weights that are not trained, and whether it took a product to make, so that it is worth keeping.
+ */
+bool value_is_frozen(const Value *value);
+bool value_is_costly(const Value *value);
+
 /* Sources */
 
 /* `state_declare`, with an error noted in the graph. */
@@ -132,11 +138,13 @@ typedef enum {
 const char *cursor_name(Cursor cursor);
 const Variable *graph_cursor(Graph *g, Cursor cursor);
 
-/* About how many arithmetic operations the step takes, with a memory access as several. */
-double graph_work(const Graph *g);
+/* About how many arithmetic operations the finished step takes, with a memory access as several. */
+double graph_work(Graph *g);
 
 /* Rows of an array that each instance binds, as (rows' size, row_shape...). */
 Value *graph_feed(Graph *g, int feed, DType stored, Shape row_shape, Value *rows, DType dtype);
+/* Takes back all writes so far. */
+void graph_drop_writes(Graph *g);
 /* Keeps `x` for the host to read after the step. Outputs are numbered in order. */
 void graph_output(Graph *g, Value *x);
 

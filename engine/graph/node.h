@@ -62,11 +62,15 @@ struct Node {
     size_t attribute_bytes;
     bool kept; /* it writes a variable or an output, so it runs even if nothing reads it */
 
+    unsigned origins; /* what went into it, as the FROM_ bits below */
+
     /* The compiler's findings */
     bool live;
     bool varies;       /* from step to step; if not, it can run once, in the plan's set-up */
     bool from_weights; /* it depends on one */
 };
+
+enum { FROM_DATA = 1, FROM_PRODUCT = 2, FROM_CHANGE = 4 };
 
 struct Graph {
     Arena arena;
@@ -104,6 +108,9 @@ Value *node_add(Graph *g, const NodeSpec *spec); /* gives the first output */
 #define INPUTS(...)                                                                                \
     .inputs = (Value *[]){__VA_ARGS__},                                                            \
     .input_count = sizeof((Value *[]){__VA_ARGS__}) / sizeof(Value *)
+
+/* Sets `live` in the nodes that lead to a write or an output. */
+void graph_mark_live(Graph *g);
 
 /* Makes a node's output be the variable itself. */
 void value_store_in(Graph *g, Value *output, const Variable *variable);

@@ -17,6 +17,7 @@ Lowering lowering_begin(Model *model, Graph *g, Problems *problems) {
                          .arena = problems->arena,
                          .problems = problems,
                          .file = model->file,
+                         .sparse_adam = model->sparse_adam,
                          .weight_limit = model->limits.weight_bytes};
     lowering.layers = NEW(&lowering, LayerState, model->layer_numbers);
     return lowering;
@@ -153,6 +154,45 @@ static bool is_training(const Model *model, Call *c, const Layer *layer, bool tr
     return false;
 }
 
+static void use_cuts(Cuts *cuts, Tensor *tensors, int count) {
+    for (; cuts->next < cuts->count; cuts->next++) {
+        const Cut *cut = &cuts->list[cuts->next];
+        if (cut->input >= cuts->inputs + count) break;
+        tensors[cut->input - cuts->inputs].value = cuts->columns[cut->column];
+    }
+}
+
+static void find_cuts(Lowering *lowering, const Tensor *tensors, int count, Tensors outputs) {
+    enum { MAX_COLUMNS = 64 };
+    Cuts *cuts = &lowering->cuts;
+    bool frozen = true;
+    for (int i = 0; i < outputs.count; i++) frozen &= value_is_frozen(outputs.items[i].value);
+    for (int i = 0; !frozen && i < count; i++) {
+        Value *x = tensors[i].value;
+        if (!value_is_frozen(x) || !value_is_costly(x) ||
+            value_shape(x).dims[0] != value_shape(lowering->rows).dims[0])
+            continue;
+        int column = 0;
+        while (column < cuts->column_count && cuts->columns[column] != x) column++;
+        if (column == MAX_COLUMNS) continue;
+        if (column == cuts->column_count) {
+            Value **added = ARENA_PUSH(lowering->arena, cuts->columns, cuts->column_count);
+            if (problems_need(lowering->problems, (void *)added)) *added = x;
+        }
+        Cut *cut = ARENA_PUSH(lowering->arena, cuts->list, cuts->count);
+        if (problems_need(lowering->problems, cut)) *cut = (Cut){cuts->inputs + i, column};
+    }
+}
+
+static Tensors call_across_cuts(Call *c, const Layer *layer, Tensor *tensors, int count) {
+    Cuts *cuts = &c->lowering->cuts;
+    if (cuts->given) use_cuts(cuts, tensors, count);
+    Tensors outputs = call_layer(c, layer);
+    if (!cuts->given) find_cuts(c->lowering, tensors, count, outputs);
+    cuts->inputs += count;
+    return outputs;
+}
+
 static Tensors run_node(Model *model, Lowering *lowering, const Node *node, Tensor *tensors,
                         bool training) {
     const Layer *layer = node->member->layer;
@@ -177,7 +217,8 @@ static Tensors run_node(Model *model, Lowering *lowering, const Node *node, Tens
         tensors[first.tensors - tensors + i].mask = masks.tensors[i].value;
     c.training = is_training(model, &c, layer, training);
 
-    Tensors outputs = layer->network ? call_network(model, &c, node) : call_layer(&c, layer);
+    Tensors outputs = layer->network ? call_network(model, &c, node)
+                                     : call_across_cuts(&c, layer, tensors, node->source_count);
     for (int i = 0; i < c.argument_count; i++)
         if (!c.arguments_taken[i] && !json_is_null(c.arguments[i].json))
             problems_add(lowering->problems, layer->name, c.arguments[i].name ?: "args",

@@ -46,6 +46,18 @@ done:
     return status;
 }
 
+/* Keras has no SparseAdam, and its state is Adam's, so it is written as one. */
+static Status take_sparse_adam(Model *model, json_t *compile) {
+    json_t *optimizer = json_object_get(compile, "optimizer");
+    const char *name = object_name(optimizer);
+    if (!name || (strcmp(name, "SparseAdam") != 0 && strcmp(name, "sparse_adam") != 0)) return OK;
+    model->sparse_adam = true;
+    if (json_is_string(optimizer)) return replace(compile, "optimizer", json_string("adam"));
+    json_object_del(optimizer, "module");
+    json_object_del(optimizer, "registered_name");
+    return replace(optimizer, "class_name", json_string("Adam"));
+}
+
 static Status read_compile(Model *model, const CompileOptions *options) {
     Status status = OK;
     json_t *compile = json_object_get(model->json, "compile_config"), *value;
@@ -63,6 +75,8 @@ static Status read_compile(Model *model, const CompileOptions *options) {
         TRY(replace(compile, "loss", value));
     }
     if (options && options->metric_count > 0) TRY(replace_metrics(compile, options));
+    model->sparse_adam = options && options->sparse_adam;
+    TRY(take_sparse_adam(model, compile));
     model->compile = json_object_size(compile) ? compile : NULL;
 done:
     return status;

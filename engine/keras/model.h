@@ -14,6 +14,7 @@ typedef struct {
     const char *optimizer, *loss;
     const char *const *metrics;
     int metric_count;
+    bool sparse_adam;
 } CompileOptions;
 
 /* What a model is wanted for, which decides how much of `compile_config` must be usable. */
@@ -28,6 +29,23 @@ typedef struct {
     const char *message; /* follows "row 7: " */
     const Variable *row; /* an I32 scalar with ROLE_REPORT: the lowest bad row, or INT32_MAX */
 } Fault;
+
+/* A cut is a place where the output of frozen layers goes into a layer that is not frozen. Every
+ * lowering of a model in one mode numbers its layers' inputs alike, and so meets the same cuts. */
+typedef struct {
+    int64_t input; /* among those of all calls so far */
+    int column;    /* cuts through one value share one */
+} Cut;
+
+typedef struct {
+    Cut *list;
+    Value **columns; /* they last as long as the graph */
+    int count, column_count;
+    int64_t inputs; /* of calls so far */
+    /* Whether the lists were given, and the columns take the place of the frozen layers. */
+    bool given;
+    int next;
+} Cuts;
 
 /* A model's input or output. */
 typedef struct {

@@ -79,6 +79,7 @@ struct Model {
     bool obeys_training; /* whether a layer's call decides its own `training` */
     Archive *file;       /* NULL without weights, and once they are dropped */
     bool weights_dropped;
+    bool sparse_adam;
     int optimizer_variables; /* how many of the file's are to be used */
     Shape open_input_shape;  /* as the first data had it */
 };

@@ -51,6 +51,11 @@ typedef struct {
     Fault *faults;
     const char **notes;
     int penalty_count, fault_count, note_count;
+    bool sparse_adam;
+    /* A layer sets this if one row's result depends on other rows even in inference mode. Batches
+     * are then never padded or regrouped. */
+    bool mixes_rows;
+    Cuts cuts;
 } Lowering;
 
 void lowering_add_penalty(Lowering *lowering, Value *scalar);
@@ -77,7 +82,8 @@ typedef struct {
     bool trainable;       /* false in a frozen layer */
     const Tensor *inputs; /* those of the first argument */
     int input_count;
-    Value *mask; /* the output's, which starts as the input's under LAYER_KEEPS_MASK */
+    Value *mask;             /* the output's, which starts as the input's under LAYER_KEEPS_MASK */
+    bool regularizes_itself; /* set it, and `layer_weight` adds no penalty */
 
     /* The rest is for the functions below. */
     LayerState *state;

@@ -5,6 +5,7 @@
 /* Each is defined at the end of its file. */
 #define FAMILIES(X)                                                                                \
     X(core_layers)                                                                                 \
+    X(embedding_layers)                                                                            \
     X(activation_layers)                                                                           \
     X(convolution_layers)                                                                          \
     X(pooling_layers)                                                                              \

@@ -89,7 +89,7 @@ Value *layer_weight(Call *c, const char *name, Shape shape, const char *initiali
 
     json_t *regularizer = config_take(c->config, f.regularizer);
     json_t *constraint = config_take(c->config, f.constraint);
-    if (regularizer && is_new) {
+    if (regularizer && is_new && !c->regularizes_itself) {
         Value *penalty = regularizer_apply(c->g, c->config, f.regularizer, regularizer, value);
         if (c->trainable) lowering_add_penalty(c->lowering, penalty);
     }

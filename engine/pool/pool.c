@@ -130,9 +130,10 @@ static Status check_fits(int64_t wanted, int64_t limit, const char *where) {
 static Status open_job(Pool *pool, const Entry *entry, Job **job, JobNeeds *needs) {
     Status status = OK;
     Device *device = entry->seat->device;
-    int64_t budget = device->memory_bytes - device->memory_bytes / 10;
+    JobNeeds budget = {pool->cores, pool->memory_limit / 2,
+                       device->memory_bytes - device->memory_bytes / 10};
     TRY(entry->request.open(entry->request.context, job));
-    TRY(job_compile(*job, device, pool->cache, pool->cores, budget, needs));
+    TRY(job_compile(*job, device, pool->cache, budget, needs));
     TRY(check_fits(needs->host_bytes, pool->memory_limit, "host"));
     TRY(check_fits(needs->device_bytes, device->memory_bytes, device->name));
 done:

@@ -77,7 +77,8 @@ Status trial_run(const Trial *trial, Device *device, TrialResult *result) {
     TRY(plan_cache_create(1, &cache));
     TRY(make_model(trial, &arena, &model));
     TRY(job_create(&options, model, &data, NULL, &listener, &job));
-    TRY(job_compile(job, device, cache, 1, trial->streams ? 0 : device->memory_bytes, &needs));
+    const JobNeeds budget = {1, INT64_MAX, trial->streams ? 0 : device->memory_bytes};
+    TRY(job_compile(job, device, cache, budget, &needs));
     TRY(job_advance(job, &never, &finished));
     TRY(job_export(job, &result->trained));
 done:

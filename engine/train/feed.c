@@ -18,11 +18,13 @@ struct Feed {
 };
 
 static int column_count(const FeedSpec *spec) {
-    return spec->x.count + spec->y.count;
+    return spec->x.count + spec->y.count + spec->cached.count;
 }
 
 static const HostTensor *column(const FeedSpec *spec, int i) {
-    return i < spec->x.count ? &spec->x.tensors[i] : &spec->y.tensors[i - spec->x.count];
+    if (i < spec->x.count) return &spec->x.tensors[i];
+    i -= spec->x.count;
+    return i < spec->y.count ? &spec->y.tensors[i] : &spec->cached.tensors[i - spec->y.count];
 }
 
 static Shape row_shape(const HostTensor *tensor) {
@@ -59,7 +61,8 @@ static Value *cursor(Graph *g, Cursor which) {
 
 Status feed_lower(const FeedSpec *spec, Graph *g, int64_t size, Arena *arena, Batch *batch) {
     NamedValue *values = ARENA_NEW(arena, NamedValue, column_count(spec));
-    if (!values) return status_out_of_memory();
+    Value **cached = ARENA_NEW(arena, Value *, spec->cached.count);
+    if (!values || !cached) return status_out_of_memory();
     Value *count = cursor(g, CURSOR_ROWS);
     Value *places =
         graph_map2(g, FN_INT_ADD, graph_index(g, SHAPE(size), 0), cursor(g, CURSOR_POSITION));
@@ -78,7 +81,10 @@ Status feed_lower(const FeedSpec *spec, Graph *g, int64_t size, Arena *arena, Ba
         values[i] = (NamedValue){tensor->name,
                                  graph_feed(g, i, tensor->dtype, row_shape(tensor), slots, dtype)};
     }
+    for (int i = 0; i < spec->cached.count; i++)
+        cached[i] = values[spec->x.count + spec->y.count + i].value;
     *batch = (Batch){.x = values,
+                     .cuts = {.columns = cached, .column_count = spec->cached.count},
                      .y = values + spec->x.count,
                      .x_count = spec->x.count,
                      .y_count = spec->y.count,
@@ -92,8 +98,10 @@ void feed_lower_advance(Graph *g, int64_t size) {
     graph_assign(g, graph_cursor(g, CURSOR_POSITION), next);
 }
 
-static char *first_row(const FeedSpec *spec, const HostTensor *tensor) {
-    return (char *)tensor->data + spec->first_row * row_bytes(tensor);
+static char *first_row(const FeedSpec *spec, int i) {
+    const HostTensor *tensor = column(spec, i);
+    bool cached = i >= column_count(spec) - spec->cached.count;
+    return (char *)tensor->data + (cached ? 0 : spec->first_row * row_bytes(tensor));
 }
 
 static Status place_column(Feed *feed, int i) {
@@ -102,15 +110,14 @@ static Status place_column(Feed *feed, int i) {
     const HostTensor *tensor = column(feed->spec, i);
     int64_t bytes = device_rows(feed->spec) * row_bytes(tensor);
     if (device->is_host) {
-        feed->columns[i] = first_row(feed->spec, tensor);
+        feed->columns[i] = first_row(feed->spec, i);
         return OK;
     }
     TRY(device->ops->allocate(device, MEMORY_DEVICE, bytes, &feed->columns[i]));
     if (feed->spec->half_batches)
         TRY(device->ops->allocate(device, MEMORY_STAGING, bytes, &feed->staging[i]));
     else
-        TRY(device->ops->upload(feed->stream, feed->columns[i], first_row(feed->spec, tensor),
-                                bytes));
+        TRY(device->ops->upload(feed->stream, feed->columns[i], first_row(feed->spec, i), bytes));
 done:
     return status;
 }
@@ -179,7 +186,7 @@ static Status send_next_chunk(Feed *feed) {
     TRY(ops->fence_hold_stream(feed->copies, feed->used[half]));
     for (int i = 0; i < column_count(spec); i++) {
         const HostTensor *tensor = column(spec, i);
-        const char *source = first_row(spec, tensor);
+        const char *source = first_row(spec, i);
         int64_t bytes = row_bytes(tensor), offset = half * half_rows(spec) * bytes;
         char *staged = (char *)feed->staging[i] + offset;
         for (int64_t k = 0; k < count; k++) {

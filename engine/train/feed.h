@@ -11,6 +11,7 @@
 
 typedef struct {
     Columns x, y;
+    Columns cached; /* the frozen layers' outputs, for this range of rows alone */
     int64_t first_row, rows;
     bool shuffle;
     int64_t batch_size;

@@ -1,4 +1,4 @@
-/* A job is one or two passes, the state that they share, and a cursor that says how far it is. */
+/* A job is a few passes, the state that they share, and a cursor that says how far it is. */
 #include "engine/train/job.h"
 
 #include <inttypes.h>
@@ -20,8 +20,10 @@ struct Job {
     JobListener listener;
     Model *model;
     StateTable state;
-    Pass passes[2]; /* the job's own, and a fit's validation */
-    int pass_count;
+    /* Those of each epoch: the job's own, and a fit's validation. Then those that run once, before
+     * the first epoch, to fill their caches. */
+    Pass passes[4];
+    int pass_count, filler_count;
     Arena arena, results;
 
     /* From `job_compile` on: */
@@ -31,6 +33,7 @@ struct Job {
     Instance *instance;
     LogEntry *logs; /* of both passes */
 
+    int filled; /* caches */
     int64_t epoch;
     int pass;
     bool in_pass;
@@ -43,8 +46,12 @@ static double now(void) {
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
+#define FOR_ALL_PASSES(pass, job)                                                                  \
+    for (__auto_type pass = (job)->passes;                                                         \
+         (pass) < (job)->passes + (job)->pass_count + (job)->filler_count; (pass)++)
+
 static Status in_pass(const Job *job, const Pass *pass, Status status) {
-    return pass == job->passes ? status : status_context(status, "validation data");
+    return pass->use == job->options.use ? status : status_context(status, "validation data");
 }
 
 /* Creating */
@@ -86,8 +93,10 @@ static Status add_passes(Job *job, const Dataset *data, const Dataset *validatio
 
 static Status lower_passes(Job *job) {
     Status status = OK;
-    for (Pass *pass = job->passes; pass < job->passes + job->pass_count; pass++)
+    for (int i = 0, count = job->pass_count + job->filler_count; i < count; i++) {
+        Pass *pass = &job->passes[(job->pass_count + i) % count]; /* fillers first */
         TRY(in_pass(job, pass, pass_lower(pass, job->model, &job->state)));
+    }
 done:
     return status;
 }
@@ -122,7 +131,7 @@ void job_destroy(Job *job) {
     /* A device that has failed cannot be entered, and still lets go of what it holds. */
     Status refusal = ops ? ops->enter(job->stream) : OK;
     if (ops) status_free(ops->synchronize(job->stream));
-    for (int i = 0; i < job->pass_count; i++) pass_clear(&job->passes[i]);
+    FOR_ALL_PASSES (pass, job) pass_clear(pass);
     instance_destroy(job->instance);
     if (ops && !refusal) ops->leave(job->stream);
     if (ops) ops->stream_destroy(job->stream);
@@ -138,8 +147,7 @@ void job_destroy(Job *job) {
 
 static int64_t work_bytes(const Job *job) {
     int64_t bytes = 0;
-    for (int i = 0; i < job->pass_count; i++)
-        bytes = max_i64(bytes, pass_work_bytes(&job->passes[i]));
+    FOR_ALL_PASSES (pass, job) bytes = max_i64(bytes, pass_work_bytes(pass));
     return bytes;
 }
 
@@ -153,7 +161,7 @@ static JobNeeds find_needs(const Job *job) {
     int64_t own = job->state.bytes + job->state.report_bytes + work_bytes(job);
     *(device->is_host ? &needs.host_bytes : &needs.device_bytes) = own;
     if (job->options.use == USE_FIT) needs.host_bytes += job->state.bytes; /* for the export */
-    for (const Pass *pass = job->passes; pass < job->passes + job->pass_count; pass++) {
+    FOR_ALL_PASSES (pass, job) {
         if (!device->is_host) needs.device_bytes += feed_device_bytes(&pass->data);
         if (pass->data.half_batches) needs.host_bytes += feed_device_bytes(&pass->data);
         for (int i = 0; pass->outputs && i < pass->step.output_count; i++)
@@ -165,16 +173,15 @@ static JobNeeds find_needs(const Job *job) {
 
 static Status compile_passes(Job *job, PlanCache *cache) {
     Status status = OK;
-    for (int i = 0; i < job->pass_count; i++)
-        TRY(pass_compile(&job->passes[i], cache, job->stream));
+    FOR_ALL_PASSES (pass, job) TRY(pass_compile(pass, cache, job->stream));
 done:
     return status;
 }
 
 /* Gives the passes rings, in about `room` bytes of the device for all of them. */
 static void stream_the_data(Job *job, int64_t room) {
-    int64_t half_bytes = min_i64(RING_HALF_BYTES, room / (2 * (int64_t)job->pass_count));
-    for (Pass *pass = job->passes; pass < job->passes + job->pass_count; pass++) {
+    int64_t half_bytes = min_i64(RING_HALF_BYTES, room / 2 / (job->pass_count + job->filler_count));
+    FOR_ALL_PASSES (pass, job) {
         FeedSpec *data = &pass->data;
         int64_t batches = max_i64(half_bytes / (feed_row_bytes(data) * data->batch_size), 1);
         if (batches > job->unrolled) batches -= batches % job->unrolled;
@@ -183,6 +190,31 @@ static void stream_the_data(Job *job, int64_t room) {
     log_printf(&job->listener.logger, LOG_INFO,
                "the data does not fit on %s, so it streams from the host",
                job->stream->device->name);
+}
+
+/* The bytes that the outputs of the pass's frozen layers take, as a double to rule out overflow. */
+static double cache_bytes(const Pass *pass) {
+    return (double)pass->cut_row_bytes * (double)pass->data.rows;
+}
+
+static Status cache_frozen_layers(Job *job, int64_t budget) {
+    double bytes = 0;
+    FOR_ALL_PASSES (pass, job) bytes += pass->step.mixes_rows ? 0 : cache_bytes(pass);
+    if (!job->options.cache_frozen || job->options.epochs < 2 || bytes == 0) return OK;
+    bool fits = bytes <= (double)budget;
+    log_printf(&job->listener.logger, LOG_INFO,
+               "the outputs of the frozen layers take %.0f bytes, %s", bytes,
+               fits ? "and are computed once" : "too many to keep, so each epoch computes them");
+    if (!fits) return OK;
+    for (Pass *pass = job->passes; pass < job->passes + job->pass_count; pass++) {
+        if (cache_bytes(pass) == 0) continue;
+        Pass *filler = &job->passes[job->pass_count + job->filler_count++];
+        *filler = (Pass){.use = pass->use, .data = pass->data, .fills_cache = true};
+        filler->data.y = (Columns){0};
+        filler->data.shuffle = false;
+        pass->filler = filler;
+    }
+    return lower_passes(job);
 }
 
 static Status plan_job(Job *job, PlanCache *cache, int64_t device_budget) {
@@ -203,21 +235,22 @@ done:
     return status;
 }
 
-Status job_compile(Job *job, Device *device, PlanCache *cache, int cores, int64_t device_budget,
-                   JobNeeds *needs) {
+Status job_compile(Job *job, Device *device, PlanCache *cache, JobNeeds budget, JobNeeds *needs) {
     Status status = OK;
-    int64_t *threads = &job->options.threads, most = device->is_host ? cores : 1;
+    TRY(cache_frozen_layers(job, budget.host_bytes));
+    double work = 0;
+    FOR_ALL_PASSES (pass, job) work = fmax(work, pass->work);
+    int64_t *threads = &job->options.threads, most = device->is_host ? budget.threads : 1;
     if (*threads > most)
         log_printf(&job->listener.logger, LOG_WARNING,
                    "threads=%" PRId64 " is lowered to %" PRId64
                    ", all that a job on %s can have here",
                    *threads, most, device->name);
-    *threads =
-        *threads ? min_i64(*threads, most) : tune_threads(device, job->passes[0].work, cores);
+    *threads = *threads ? min_i64(*threads, most) : tune_threads(device, work, budget.threads);
 
     TRY(device->ops->stream_create(device, (int)*threads, &job->stream));
     TRY(device->ops->enter(job->stream));
-    status = plan_job(job, cache, device_budget);
+    status = plan_job(job, cache, budget.device_bytes);
     device->ops->leave(job->stream);
     if (!status) *needs = find_needs(job);
 done:
@@ -269,12 +302,12 @@ static Status start(Job *job) {
 
     TRY(instance_create(job->stream, &job->state, work_bytes(job), &job->instance));
     TRY(load_state(job));
-    int log_count = 0;
-    for (Pass *pass = job->passes; pass < job->passes + job->pass_count; pass++) {
+    FOR_ALL_PASSES (pass, job) {
         TRY(allocate_outputs(job, pass));
-        TRY(pass_bind(pass, job->instance, job->stream, job->unrolled));
-        log_count += pass->step.report_count;
+        if (!pass->filler) TRY(pass_bind(pass, job->instance, job->stream, job->unrolled));
     }
+    int log_count = job->passes[0].step.report_count;
+    if (job->pass_count > 1) log_count += job->passes[1].step.report_count;
     TRY(allocated(job->logs = ARENA_NEW(&job->arena, LogEntry, log_count)));
 done:
     return status;
@@ -317,13 +350,33 @@ done:
     return in_pass(job, pass, status);
 }
 
+/* A pass is bound once its cache is full, since a GPU then takes a copy. */
+static Status fill_some_cache(Job *job, const atomic_bool *interrupt) {
+    Status status = OK;
+    Pass *filler = &job->passes[job->pass_count + job->filled];
+    bool ended;
+    if (!job->in_pass) TRY(pass_begin(filler, job->instance, job->options.seed, 0));
+    TRY(pass_execute(filler, job->instance, 1, interrupt, &ended));
+    job->in_pass = filler->batch < filler->batches;
+    if (job->in_pass) return OK;
+    job->filled++;
+    FOR_ALL_PASSES (pass, job) {
+        if (pass->filler == filler) TRY(pass_bind(pass, job->instance, job->stream, job->unrolled));
+    }
+done:
+    return in_pass(job, filler, status);
+}
+
 Status job_advance(Job *job, const atomic_bool *interrupt, bool *finished) {
     const DeviceOps *ops = job->stream->device->ops;
     *finished = false;
     Status status = ops->enter(job->stream);
     if (status) return status;
     if (!job->instance) TRY(start(job));
-    while (job->epoch < job->options.epochs && !atomic_load(interrupt))
+    while (job->filled < job->filler_count && !atomic_load(interrupt))
+        TRY(fill_some_cache(job, interrupt));
+    while (job->filled == job->filler_count && job->epoch < job->options.epochs &&
+           !atomic_load(interrupt))
         TRY(run_one_execution(job, interrupt));
     *finished = job->epoch == job->options.epochs;
 done:

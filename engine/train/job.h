@@ -51,10 +51,11 @@ typedef struct {
     int64_t host_bytes, device_bytes;
 } JobNeeds;
 
-/* Fixes the job's device and threads, and compiles its plans. A dataset stays on the device if the
- * job then takes no more than `device_budget` bytes there. */
-MUST_CHECK Status job_compile(Job *job, Device *device, PlanCache *cache, int cores,
-                              int64_t device_budget, JobNeeds *needs);
+/* Fixes the job's device and threads, and compiles its plans. It keeps frozen layers' outputs, and
+ * its data on the device, only if it then stays within `budget`, whose threads are all the cores.
+ */
+MUST_CHECK Status job_compile(Job *job, Device *device, PlanCache *cache, JobNeeds budget,
+                              JobNeeds *needs);
 
 /* Works until the job is finished, or `interrupt` is set. After an error it can only be destroyed.
  */

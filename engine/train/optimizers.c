@@ -155,6 +155,10 @@ void optimizer_build(const Model *model, Lowering *lowering, Config *compile, Va
     Optimizer optimizer = kind->read(&c);
     optimizer.update.weight_decay =
         (float)config_number(&c, "weight_decay", kind->weight_decay, 0, INFINITY);
+    optimizer.update.lazy = lowering->sparse_adam;
+    if (optimizer.update.lazy && optimizer.update.rule != UPDATE_ADAM &&
+        optimizer.update.rule != UPDATE_AMSGRAD)
+        config_problem(compile, "optimizer", "sparse_adam needs Adam or AdamW");
     double rate = 0;
     if (json_is_object(config_take(&c, "learning_rate")))
         config_problem(&c, "learning_rate", "a schedule is not supported");

@@ -22,6 +22,7 @@ static const Field fields[] = {
     FIELD(validation_batch_size, COUNT),
     FIELD(epochs, COUNT),
     FIELD(shuffle, FLAG),
+    FIELD(cache_frozen, FLAG),
     FIELD(validation_split, FRACTION),
     FIELD(seed, SEED),
     FIELD(steps_per_execution, COUNT),

@@ -12,6 +12,7 @@ typedef struct {
     int64_t batch_size, validation_batch_size;
     int64_t epochs;
     bool shuffle;
+    bool cache_frozen;
     double validation_split;
     uint64_t seed;
     int64_t steps_per_execution, unrolled_steps_per_execution;

@@ -5,7 +5,11 @@
 #include "common/checked.h"
 
 static int64_t full_batches(const Pass *pass) {
-    return pass->use == USE_PREDICT ? pass->batches : pass->data.rows / pass->data.batch_size;
+    return pass->pads ? pass->batches : pass->data.rows / pass->data.batch_size;
+}
+
+static bool has_outputs(const Pass *pass) {
+    return pass->use == USE_PREDICT || pass->fills_cache;
 }
 
 static void variant_clear(Variant *variant, PlanCache *cache) {
@@ -15,13 +19,13 @@ static void variant_clear(Variant *variant, PlanCache *cache) {
     *variant = (Variant){0};
 }
 
-static Status keep_outputs(Pass *pass, Graph *g) {
+static Status keep_outputs(Pass *pass, Graph *g, int64_t size) {
     pass->outputs = ARENA_NEW(&pass->arena, HostTensor, pass->step.output_count);
     if (!pass->outputs) return status_out_of_memory();
     for (int i = 0; i < pass->step.output_count; i++) {
         const NamedValue *output = &pass->step.outputs[i];
         Shape shape = value_shape(output->value);
-        if (shape.rank == 0 || shape.dims[0] != pass->data.batch_size)
+        if (shape.rank == 0 || shape.dims[0] != size)
             return INVALID("output \"%s\" does not have a row for each row of the input: its shape "
                            "is %s",
                            output->name, shape_text(shape).text);
@@ -39,9 +43,18 @@ static Status lower_variant(Pass *pass, Variant *variant, Model *model, StateTab
     TRY(graph_create(state, &variant->graph));
     Graph *g = variant->graph;
     TRY(feed_lower(&pass->data, g, size, &pass->arena, &batch));
+    batch.up_to_cuts = pass->fills_cache;
+    if (pass->filler) {
+        batch.cuts.list = pass->filler->step.cuts.list;
+        batch.cuts.count = pass->filler->step.cuts.count;
+        batch.cuts.given = true;
+    }
     TRY(step_build(model, pass->use, g, &batch, &pass->arena, &pass->step));
+    pass->cut_row_bytes = 0;
+    for (int i = 0; i < pass->step.cuts.column_count; i++)
+        pass->cut_row_bytes += shape_elements(value_shape(pass->step.cuts.columns[i])) / size * 4;
     graph_set_scope(g, "");
-    if (pass->use == USE_PREDICT) TRY(keep_outputs(pass, g));
+    if (has_outputs(pass)) TRY(keep_outputs(pass, g, size));
     feed_lower_advance(g, size);
     TRY(graph_take_status(g));
 done:
@@ -50,11 +63,18 @@ done:
 
 Status pass_lower(Pass *pass, Model *model, StateTable *state) {
     Status status = OK;
-    const FeedSpec *data = &pass->data;
+    FeedSpec *data = &pass->data;
+    const Pass *filler = pass->filler;
+    data->cached = filler ? (Columns){filler->outputs, filler->step.output_count} : (Columns){0};
     variant_clear(&pass->full, pass->cache);
     variant_clear(&pass->last, pass->cache);
     pass->batches = ceil_div(data->rows, data->batch_size);
     TRY(lower_variant(pass, &pass->full, model, state, data->batch_size));
+    pass->pads = has_outputs(pass) && !pass->step.mixes_rows;
+    if (!pass->pads && data->batch_size > data->rows) {
+        data->batch_size = data->rows;
+        return pass_lower(pass, model, state);
+    }
     if (full_batches(pass) < pass->batches)
         TRY(lower_variant(pass, &pass->last, model, state, data->rows % data->batch_size));
     pass->work = graph_work(pass->full.graph);
@@ -91,7 +111,7 @@ Status pass_bind(Pass *pass, Instance *instance, Stream *stream, int64_t unrolle
     Status status = OK;
     TRY(feed_create(&pass->data, stream, &pass->feed));
     void *const *columns = feed_columns(pass->feed);
-    unrolled = pass->use == USE_PREDICT ? 1 : min_i64(unrolled, full_batches(pass));
+    unrolled = has_outputs(pass) ? 1 : min_i64(unrolled, full_batches(pass));
     TRY(routine_create(instance, pass->full.plan, columns, unrolled, &pass->full.routine));
     if (pass->last.plan)
         TRY(routine_create(instance, pass->last.plan, columns, 1, &pass->last.routine));
@@ -120,15 +140,14 @@ Status pass_begin(Pass *pass, Instance *instance, uint64_t seed, int64_t epoch) 
     return instance_begin_pass(instance, cursors);
 }
 
-static Status download_outputs(Pass *pass) {
+static Status download_outputs(Pass *pass, Routine *routine) {
     Status status = OK;
     int64_t first = pass->batch * pass->data.batch_size;
     int64_t rows = min_i64(pass->data.batch_size, pass->data.rows - first);
     for (int i = 0; i < pass->step.output_count; i++) {
         const HostTensor *output = &pass->outputs[i];
         int64_t bytes = shape_elements(output->shape) / pass->data.rows * dtype_size(output->dtype);
-        TRY(routine_download(pass->full.routine, i, (char *)output->data + first * bytes,
-                             rows * bytes));
+        TRY(routine_download(routine, i, (char *)output->data + first * bytes, rows * bytes));
     }
 done:
     return status;
@@ -156,14 +175,14 @@ Status pass_execute(Pass *pass, Instance *instance, int64_t steps, const atomic_
     int64_t end = min_i64((pass->batch / steps + 1) * steps, pass->batches);
     *ended = false;
     while (pass->batch < end) {
-        bool full = pass->batch < full_batches(pass), one_by_one = pass->use == USE_PREDICT;
+        bool full = pass->batch < full_batches(pass), one_by_one = has_outputs(pass);
+        Routine *routine = full ? pass->full.routine : pass->last.routine;
         int64_t count = full && !one_by_one ? min_i64(end, full_batches(pass)) - pass->batch : 1;
         int64_t finished;
         TRY(feed_before_steps(pass->feed, pass->batch, &count));
-        TRY(routine_run(full ? pass->full.routine : pass->last.routine, count, interrupt,
-                        &finished));
+        TRY(routine_run(routine, count, interrupt, &finished));
         TRY(feed_after_steps(pass->feed));
-        if (one_by_one && finished) TRY(download_outputs(pass));
+        if (one_by_one && finished) TRY(download_outputs(pass, routine));
         pass->batch += finished;
         if (finished < count) return OK;
     }

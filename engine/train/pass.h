@@ -1,5 +1,6 @@
 /* A trip through a range of rows, a batch to a step: an epoch's training, its validation, an
- * evaluation or a prediction. A job has one or two, and goes through each in these stages:
+ * evaluation, a prediction, or the filling of another pass's cache with the outputs of the frozen
+ * layers. A job has a few, and goes through each in these stages:
  *
  *     pass_lower -> pass_compile -> pass_bind -> (pass_begin -> pass_execute...)... -> pass_clear
  *
@@ -19,18 +20,22 @@ typedef struct {
     Routine *routine;
 } Variant;
 
-typedef struct {
+typedef struct Pass {
     /* Set by the job: */
     ModelUse use;
     FeedSpec data;
     const char *log_prefix;
+    bool fills_cache;
+    const struct Pass *filler; /* of this pass's cache, lowered before it; or NULL */
 
     Arena arena;
-    Variant full, last; /* `last` is for a partial batch, which a prediction pads instead */
+    Variant full, last; /* `last` is for a partial batch, unless that is padded */
+    bool pads;
     Step step;
-    double work;         /* of one full step; see `graph_work` */
-    HostTensor *outputs; /* a prediction's; the job gives them memory */
-    LogEntry *logs;      /* one for each of the step's reports, as of the last execution */
+    double work;           /* of one full step; see `graph_work` */
+    int64_t cut_row_bytes; /* of what its frozen layers hand on */
+    HostTensor *outputs;   /* a prediction's or a filler's; the job gives them memory */
+    LogEntry *logs;        /* one for each of the step's reports, as of the last execution */
     PlanCache *cache;
     Feed *feed;
     int64_t batches;

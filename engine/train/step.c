@@ -289,7 +289,11 @@ static const Tensor *build(Model *model, ModelUse use, Graph *g, const Batch *ba
     if (!b.network || problems->exhausted) return NULL;
     b.count = b.network->output_count;
     b.lowering.rows = batch ? batch->rows : graph_index(g, SHAPE(PROBE_ROWS), 0);
+    if (batch) b.lowering.cuts = batch->cuts;
     const Tensor *outputs = forward(&b, use == USE_FIT);
+    step->cuts = b.lowering.cuts;
+    step->mixes_rows = b.lowering.mixes_rows;
+    if (batch && batch->up_to_cuts) return outputs;
     if (outputs && use != USE_PREDICT) build_scores(&b, use, outputs);
     json_decref(b.report_names);
     step->faults = b.lowering.faults;
@@ -297,6 +301,15 @@ static const Tensor *build(Model *model, ModelUse use, Graph *g, const Batch *ba
     step->notes = b.lowering.notes;
     step->note_count = b.lowering.note_count;
     return outputs;
+}
+
+static Status output_cuts(Graph *g, Arena *arena, Step *step) {
+    graph_drop_writes(g);
+    step->output_count = step->cuts.column_count;
+    step->outputs = ARENA_NEW(arena, NamedValue, step->output_count);
+    for (int i = 0; step->outputs && i < step->output_count; i++)
+        step->outputs[i] = (NamedValue){"", step->cuts.columns[i]};
+    return allocated(step->outputs);
 }
 
 Status step_build(Model *model, ModelUse use, Graph *g, const Batch *batch, Arena *arena,
@@ -307,6 +320,7 @@ Status step_build(Model *model, ModelUse use, Graph *g, const Batch *batch, Aren
     const Tensor *outputs = build(model, use, g, batch, &problems, step);
     TRY(problems_status(&problems));
     TRY(graph_take_status(g));
+    if (batch->up_to_cuts) return output_cuts(g, arena, step);
     const Network *network = model->root->network;
     for (int i = 0; i < network->output_count; i++) {
         const char *name = network->output_ports[i].name;

@@ -14,6 +14,10 @@ typedef struct {
     const NamedValue *x, *y;
     int x_count, y_count;
     Value *rows; /* I32 (batch size): the number of each row in the dataset */
+    /* With `given` cuts, the batch has what the frozen layers would make. */
+    Cuts cuts;
+    /* Whether the step is only to make that, as its outputs. */
+    bool up_to_cuts;
 } Batch;
 
 /* One entry of Keras's logs, which the host works out from sums that steps keep. */
@@ -31,6 +35,8 @@ typedef struct {
     NamedValue *outputs; /* USE_PREDICT's; they last as long as the graph */
     const char **notes;  /* for the job's log */
     int report_count, fault_count, output_count, note_count;
+    Cuts cuts;
+    bool mixes_rows;
 } Step;
 
 /* Matches the batch to the model's inputs and outputs, and adds the step to the graph. It fails

@@ -10,11 +10,11 @@ Status recipe_to_json(const Recipe *recipe, Arena *arena, const char **text) {
         json_decref(metrics);
         metrics = NULL;
     }
-    json_t *json =
-        json_pack("{so s{ss* ss* so} ss ss ss*}", "options", job_options_to_json(&recipe->options),
-                  "compile", "optimizer", compile->optimizer, "loss", compile->loss, "metrics",
-                  metrics, "model", recipe->model.file, "data", recipe->data[DATA_MAIN].file,
-                  "validation_data", recipe->data[DATA_VALIDATION].file);
+    json_t *json = json_pack(
+        "{so s{ss* ss* so sb} ss ss ss*}", "options", job_options_to_json(&recipe->options),
+        "compile", "optimizer", compile->optimizer, "loss", compile->loss, "metrics", metrics,
+        "sparse_adam", compile->sparse_adam, "model", recipe->model.file, "data",
+        recipe->data[DATA_MAIN].file, "validation_data", recipe->data[DATA_VALIDATION].file);
     char *dumped = json_dumps(json, JSON_COMPACT);
     *text = dumped ? arena_printf(arena, "%s", dumped) : NULL;
     free(dumped);
@@ -39,6 +39,7 @@ Status recipe_from_json(const char *text, Arena *arena, Recipe *recipe) {
     for (size_t i = 0; i < json_array_size(metrics); i++)
         TRY(copy_text(json_array_get(metrics, i), arena, &names[i]));
     recipe->compile.metrics = names;
+    recipe->compile.sparse_adam = json_is_true(json_object_get(compile, "sparse_adam"));
     recipe->compile.metric_count = (int)json_array_size(metrics);
     TRY(copy_text(json_object_get(compile, "optimizer"), arena, &recipe->compile.optimizer));
     TRY(copy_text(json_object_get(compile, "loss"), arena, &recipe->compile.loss));

@@ -31,14 +31,16 @@ done:
 static Status submit_fit(RpcCall *call, const Fitd__V1__FitRequest *request, Fitd__V1__Job **job,
                          Journal **journal) {
     Status status = OK;
-    Recipe recipe = {.options = {
-                         .use = USE_FIT,
-                         .batch_size = request->batch_size,
-                         .validation_batch_size = request->validation_batch_size,
-                         .epochs = request->epochs,
-                         .shuffle = !request->shuffle_option_case || request->shuffle,
-                         .validation_split = request->validation_split,
-                     }};
+    Recipe recipe = {
+        .options = {
+            .use = USE_FIT,
+            .batch_size = request->batch_size,
+            .validation_batch_size = request->validation_batch_size,
+            .epochs = request->epochs,
+            .shuffle = !request->shuffle_option_case || request->shuffle,
+            .cache_frozen = !request->cache_frozen_option_case || request->cache_frozen,
+            .validation_split = request->validation_split,
+        }};
     TRY(request_model(call, request->model, request->compile, &recipe));
     TRY(request_data(call, "data", request->data, &recipe.data[DATA_MAIN]));
     if (request->validation_data)

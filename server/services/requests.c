@@ -37,6 +37,7 @@ Status request_model(RpcCall *call, const Fitd__V1__ModelSource *model,
             .loss = *compile->loss ? compile->loss : NULL,
             .metrics = (const char *const *)compile->metrics,
             .metric_count = (int)compile->n_metrics,
+            .sparse_adam = compile->sparse_adam,
         };
     switch (model ? model->source_case : FITD__V1__MODEL_SOURCE__SOURCE__NOT_SET) {
     case FITD__V1__MODEL_SOURCE__SOURCE_ID:

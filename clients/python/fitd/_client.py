@@ -115,6 +115,7 @@ class Client:
             batch_size=whole_number("batch_size", batch_size),
             epochs=whole_number("epochs", epochs),
             shuffle=bool(shuffle),
+            cache_frozen=bool(options.get("cache_frozen", True)),
             validation_split=split,
             validation_batch_size=whole_number(
                 "validation_batch_size", options.get("validation_batch_size")

@@ -41,6 +41,8 @@ class FitOptions(RunOptions, total=False):
     validation_data: Any
     validation_batch_size: int | None
     shuffle: bool
+    sparse_adam: bool
+    cache_frozen: bool
     callbacks: Sequence[Any] | None
     class_weight: None
     sample_weight: None
@@ -98,6 +100,7 @@ def compile_options(options: Mapping[str, Any]) -> model_pb2.CompileOptions:
         optimizer=text(options.get("optimizer")),
         loss=text(options.get("loss")),
         metrics=[text(metric) for metric in metrics or ()],
+        sparse_adam=bool(options.get("sparse_adam")),
     )
 
 
