@@ -146,6 +146,9 @@ typedef struct {
     const void *attributes;
     int input_count, output_count;
     const Layout *inputs, *outputs;
+    /* Lets a product or a convolution round its two factors to bfloat16, where that is faster. Sums
+     * and operands stay F32. */
+    bool bfloat16;
 } OpSpec;
 
 const char *op_name(OpKind kind); /* "conv_grad_input" */

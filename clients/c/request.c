@@ -24,6 +24,8 @@ static const struct {
     USE(batch_size, FOR_JOB | FOR_PREDICT),
     USE(epochs, FOR_FIT),
     USE(no_shuffle, FOR_FIT),
+    USE(sparse_adam, FOR_FIT | FOR_CHECK),
+    USE(no_cache_frozen, FOR_FIT),
     USE(validation_split, FOR_FIT),
     USE(validation_data, FOR_FIT),
     USE(validation_dataset_id, FOR_FIT),
@@ -151,6 +153,7 @@ done:
 static void copy_options(const fitd_request *given, Request *request) {
     Fitd__V1__CompileOptions *compile = &request->compile;
     compile->optimizer = (char *)given->optimizer;
+    compile->sparse_adam = given->sparse_adam != 0;
     compile->loss = (char *)given->loss;
     compile->metrics = (char **)given->metrics;
     while (given->metrics && given->metrics[compile->n_metrics]) compile->n_metrics++;
@@ -174,6 +177,8 @@ static void copy_options(const fitd_request *given, Request *request) {
     fit->validation_batch_size = given->validation_batch_size;
     fit->shuffle_option_case = FITD__V1__FIT_REQUEST__SHUFFLE_OPTION_SHUFFLE;
     fit->shuffle = !given->no_shuffle;
+    fit->cache_frozen_option_case = FITD__V1__FIT_REQUEST__CACHE_FROZEN_OPTION_CACHE_FROZEN;
+    fit->cache_frozen = !given->no_cache_frozen;
 }
 
 Status request_prepare(fitd_client *client, const fitd_request *given, Purpose purpose,

@@ -29,8 +29,8 @@ static void put(FILE *key, const void *bytes, size_t count) {
 #define PUT(key, ...) put(key, (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}))
 
 static void put_node(FILE *key, const Node *node) {
-    PUT(key, node->kind, node->fn, node->op, node->kept, node->input_count, node->output_count,
-        (int64_t)node->attribute_bytes);
+    PUT(key, node->kind, node->fn, node->op, node->kept, node->bfloat16, node->input_count,
+        node->output_count, (int64_t)node->attribute_bytes);
     put(key, node->attributes, node->attribute_bytes);
     put(key, node->scope, strlen(node->scope) + 1);
     for (int i = 0; i < node->input_count; i++) PUT(key, node->inputs[i]->number);

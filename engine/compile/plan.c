@@ -63,8 +63,13 @@ static Status prepare_kernels(Planner *p, Stream *stream) {
         TRY(allocated(layouts));
         TRY(allocated(attributes));
         for (int i = 0; i < count; i++) layouts[i] = task->operands[i].layout;
-        OpSpec spec = {task->op,           attributes, task->input_count,
-                       task->output_count, layouts,    layouts + task->input_count};
+        OpSpec spec = {task->op,
+                       attributes,
+                       task->input_count,
+                       task->output_count,
+                       layouts,
+                       layouts + task->input_count,
+                       task->node->bfloat16};
         status = kernel_create(stream, &spec, &plan->kernels[plan->kernel_count++]);
         if (status && *task->node->scope) status = status_context(status, "%s", task->node->scope);
         TRY(status);

@@ -187,9 +187,11 @@ void graph_gradients(Graph *g, Value *scalar, Value *const *sources, int count, 
         const Node *node = g->nodes[n];
         Value *dy = t.gradients[node->outputs->number];
         g->scope = node->scope;
+        g->bfloat16 = node->bfloat16;
         if (dy && rule_of(node)) rule_of(node)(&t, node, dy);
     }
     g->scope = scope;
+    g->bfloat16 = false;
     for (int i = 0; i < count; i++)
         if (sources[i]) gradients[i] = t.gradients[sources[i]->number];
 }

@@ -62,6 +62,10 @@ void graph_set_scope(Graph *g, const char *scope) {
     if (copy) g->scope = copy;
 }
 
+void graph_allow_bfloat16(Graph *g, bool allowed) {
+    g->bfloat16 = allowed;
+}
+
 Shape value_shape(const Value *value) {
     return value ? value->layout.shape : SCALAR;
 }
@@ -109,6 +113,7 @@ Value *node_add(Graph *g, const NodeSpec *spec) {
                    .op = spec->op,
                    .number = g->node_count - 1,
                    .scope = g->scope,
+                   .bfloat16 = g->bfloat16,
                    .inputs = inputs,
                    .outputs = outputs,
                    .input_count = spec->input_count,

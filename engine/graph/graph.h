@@ -25,6 +25,8 @@ MUST_CHECK Status graph_take_status(Graph *g);
 Value *graph_fail(Graph *g, const char *format, ...) PRINTF_LIKE(2, 3);
 /* Names the nodes made from now on, for errors and profiles. The text is copied. */
 void graph_set_scope(Graph *g, const char *scope);
+/* Says whether the ops made from now on, and their gradients, may multiply in bfloat16. */
+void graph_allow_bfloat16(Graph *g, bool allowed);
 
 Shape value_shape(const Value *value); /* a scalar's for NULL */
 DType value_dtype(const Value *value); /* F32 or I32 */

@@ -55,6 +55,7 @@ struct Node {
     OpKind op; /* of a NODE_OP */
     int number;
     const char *scope;
+    bool bfloat16;
     Value **inputs;
     Value *outputs;
     int input_count, output_count;
@@ -77,6 +78,7 @@ struct Graph {
     Status status;
     StateTable *state;
     const char *scope;
+    bool bfloat16;
     Node **nodes;
     Value **variables; /* by the variable's number; NULL until it is used */
     Value **outputs;

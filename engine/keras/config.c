@@ -227,13 +227,15 @@ void config_refuse(Config *c, const char *field) {
     if (value && !json_is_false(value)) config_problem(c, field, "is not supported");
 }
 
-void config_dtype(Config *c) {
+bool config_dtype(Config *c) {
     const json_t *dtype = config_take(c, "dtype");
-    if (!dtype) return;
+    if (!dtype) return false;
     if (json_is_object(dtype)) dtype = json_object_get(json_object_get(dtype, "config"), "name");
     const char *name = json_is_string(dtype) ? json_string_value(dtype) : "this policy";
-    if (strcmp(name, "float32") != 0)
-        config_problem(c, "dtype", "%s is not supported; use float32", name);
+    const bool mixed = strcmp(name, "mixed_bfloat16") == 0;
+    if (!mixed && strcmp(name, "float32") != 0)
+        config_problem(c, "dtype", "%s is not supported; use float32 or mixed_bfloat16", name);
+    return mixed;
 }
 
 static const char *member_string(const json_t *json, const char *key) {

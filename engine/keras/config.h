@@ -84,8 +84,8 @@ bool config_sizes(Config *c, const char *field, int count, int32_t *sizes);
 bool config_shape(Config *c, const char *field, Shape *shape);
 /* Refuses an option that is switched on. */
 void config_refuse(Config *c, const char *field);
-/* Refuses any `dtype` but float32. */
-void config_dtype(Config *c);
+/* Reads `dtype`, which must be float32 or mixed_bfloat16, and gives whether it is the latter. */
+bool config_dtype(Config *c);
 
 /* The list inside Keras's form of a tuple, or else `json` itself. */
 json_t *json_untuple(json_t *json);

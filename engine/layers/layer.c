@@ -77,7 +77,9 @@ void layer_lower(Call *c, const LayerClass *layer_class) {
     layer_add_output(c, (Tensor){0});
     if (!c->outputs) return;
 
+    graph_allow_bfloat16(c->g, config_dtype(c->config));
     Value *y = layer_class->lower(c);
+    graph_allow_bfloat16(c->g, false);
     *c->outputs = (Tensor){.value = c->blind ? NULL : y, .mask = c->mask};
     if (y == c->activated.value)
         c->outputs->logits = c->activated.logits;
@@ -89,7 +91,6 @@ void layer_lower(Call *c, const LayerClass *layer_class) {
 
     config_take(c->config, "name");
     config_take(c->config, "trainable");
-    config_dtype(c->config);
     if (!c->state->called) config_finish(c->config);
 }
 

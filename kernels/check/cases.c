@@ -230,6 +230,26 @@ static void add_products(CaseList *list) {
         FILL_HOLES;
 }
 
+static void allow_bfloat16(CheckCase *c) {
+    c->bfloat16 = true;
+    c->tolerance = 0x1p-6; /* four times the rounding of each factor */
+    strncat(c->name, ", bfloat16", sizeof c->name - strlen(c->name) - 1);
+}
+
+static void add_bfloat16(CaseList *list) {
+    for (int i = 0; i < 4; i++)
+        allow_bfloat16(case_matmul(list, (MatmulCase){1, 35, 67, 70, .transpose_a = i & 1,
+                                                      .transpose_b = i & 2, .gap = i, .bias = i < 2,
+                                                      .relu_cap = i ? 0 : INFINITY}));
+    static const WindowCase cases[] = {
+        {DIMS(2, 6, 5, 17), 18, .size = {3, 3}, .before = {1, 1}, .bias = true, .relu_cap = 6},
+        {DIMS(1, 4, 5, 4, 32), 32, 2, .size = {2, 3, 2}, .stride = {2, 1, 2}},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++)
+        for (OpKind kind = OP_CONV; kind <= OP_CONV_GRAD_FILTER; kind++)
+            allow_bfloat16(case_conv(list, kind, cases[i]));
+}
+
 static void add_convolutions(CaseList *list) {
     static const WindowCase cases[] = {
         {DIMS(1, 3, 3, 1), 1, .size = {3, 3}},
@@ -387,6 +407,7 @@ Status check_cases(Arena *arena, CheckCase **cases, int *count) {
         add_functions,      add_strided_maps, add_programs,     add_widest_program,
         add_reductions,     add_products,     add_convolutions, add_pools,
         add_normalizations, add_gathers,      add_updates,      add_row_lists,
+        add_bfloat16,
     };
     CaseList list = {.arena = arena};
     for (int i = 0; i < COUNT_OF(families); i++) families[i](&list);

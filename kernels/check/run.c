@@ -33,8 +33,8 @@ typedef struct {
 } Run;
 
 OpSpec check_spec(const CheckCase *c) {
-    return (OpSpec){c->kind,          &c->attributes,    c->inputs.count,
-                    c->outputs.count, c->inputs.layouts, c->outputs.layouts};
+    return (OpSpec){c->kind,           &c->attributes,     c->inputs.count, c->outputs.count,
+                    c->inputs.layouts, c->outputs.layouts, c->bfloat16};
 }
 
 bool check_may_use_tf32(const CheckCase *c) {

@@ -23,7 +23,8 @@ typedef struct {
 typedef const KernelImpl *const *const KernelTable[OP_KIND_COUNT];
 extern KernelTable cpu_kernels_baseline, cpu_kernels_avx2, cpu_kernels_avx512;
 
-extern const KernelImpl onednn_matmul, onednn_conv, onednn_conv_grad_input, onednn_conv_grad_filter;
+extern const KernelImpl onednn_matmul, onednn_conv, onednn_conv_grad_input, onednn_conv_grad_filter,
+    onednn_bfloat16;
 
 /* Turns a dnnl_status_t into a Status. */
 MUST_CHECK Status onednn_status(int code);

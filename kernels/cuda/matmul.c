@@ -89,7 +89,10 @@ static Status matmul_prepare(Stream *stream, Kernel *kernel) {
     TRY(describe(&kernel->spec.inputs[0], &m->a, &operations[1], &wide[1]));
     TRY(describe(&y, &m->y, &operations[2], &wide[2]));
     TRY(CUBLAS(cublasLtMatmulDescCreate, &m->product,
-               gpu->tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F));
+               kernel->spec.bfloat16 ? CUBLAS_COMPUTE_32F_FAST_16BF
+               : gpu->tf32           ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                     : CUBLAS_COMPUTE_32F,
+               CUDA_R_32F));
     TRY(CUBLAS(cublasLtMatmulDescSetAttribute, m->product, CUBLASLT_MATMUL_DESC_TRANSA,
                &operations[0], sizeof(int32_t)));
     TRY(CUBLAS(cublasLtMatmulDescSetAttribute, m->product, CUBLASLT_MATMUL_DESC_TRANSB,

@@ -203,7 +203,9 @@ typedef struct {
     int64_t batch_size;
     /* For a fit. At most one of the three sources of validation data. */
     int64_t epochs;
-    int64_t no_shuffle; /* 1 keeps the rows in order */
+    int64_t no_shuffle;      /* 1 keeps the rows in order */
+    int64_t sparse_adam;     /* 1 updates only the embedding rows that a batch uses */
+    int64_t no_cache_frozen; /* 1 computes frozen layers in every epoch */
     double validation_split;
     const fitd_data *validation_data;
     const char *validation_dataset_id;

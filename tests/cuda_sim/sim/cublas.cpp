@@ -88,20 +88,21 @@ struct Matrix {
 
 struct Product {
     Matrix a, b, d;
-    bool tf32;
+    int64_t compute;
 
     Product(cublasLtMatmulDesc_t how, cublasLtMatrixLayout_t a_layout,
             cublasLtMatrixLayout_t b_layout, cublasLtMatrixLayout_t d_layout)
         : a(a_layout, open(how)[CUBLASLT_MATMUL_DESC_TRANSA]),
           b(b_layout, open(how)[CUBLASLT_MATMUL_DESC_TRANSB]), d(d_layout, CUBLAS_OP_N),
-          tf32(open(how)[CUBLASLT_MATMUL_DESC_COMPUTE_TYPE] == CUBLAS_COMPUTE_32F_FAST_TF32) {
+          compute(open(how)[CUBLASLT_MATMUL_DESC_COMPUTE_TYPE]) {
         REQUIRE(a.rows == d.rows && a.columns == b.rows && b.columns == d.columns &&
                     a.batch == d.batch && b.batch == d.batch,
                 "the sizes of a product do not agree");
     }
 
     double read(float x) const {
-        return tf32 ? to_tf32(x) : x;
+        if (compute == CUBLAS_COMPUTE_32F_FAST_16BF) return to_bfloat16(x);
+        return compute == CUBLAS_COMPUTE_32F_FAST_TF32 ? to_tf32(x) : x;
     }
 
     void run(float alpha, const float *A, const float *B, float beta, float *D) const {
@@ -151,7 +152,8 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *layout, cudaDa
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *how, cublasComputeType_t type,
                                         cudaDataType_t scale_type) {
     REQUIRE(scale_type == CUDA_R_32F &&
-                (type == CUBLAS_COMPUTE_32F || type == CUBLAS_COMPUTE_32F_FAST_TF32),
+                (type == CUBLAS_COMPUTE_32F || type == CUBLAS_COMPUTE_32F_FAST_TF32 ||
+                 type == CUBLAS_COMPUTE_32F_FAST_16BF),
             "only products of floats are simulated");
     return create(how, {{{CUBLASLT_MATMUL_DESC_COMPUTE_TYPE, {4, type}},
                          {CUBLASLT_MATMUL_DESC_TRANSA, {4, CUBLAS_OP_N}},

@@ -53,6 +53,10 @@ inline float to_tf32(float x) {
     return x != x ? x : std::bit_cast<float>((std::bit_cast<uint32_t>(x) + 0x1000) & ~0x1fffU);
 }
 
+inline float to_bfloat16(float x) {
+    return x != x ? x : std::bit_cast<float>((std::bit_cast<uint32_t>(x) + 0x8000) & ~0xffffU);
+}
+
 } // namespace sim
 
 #endif

@@ -109,8 +109,8 @@ static void interpret_node(Interpreter *in, const Node *node) {
                                   : reference_function(node->fn, data[0][i], data[1 % inputs][i],
                                                        data[2 % inputs][i]);
     } else {
-        OpSpec spec = {node->op,       node->attributes, inputs,
-                       count - inputs, layouts,          layouts + inputs};
+        OpSpec spec = {node->op, node->attributes, inputs, count - inputs,
+                       layouts,  layouts + inputs, false};
         ReduceAttributes reduce;
         if (node->op == OP_REDUCE) {
             reduce = *(const ReduceAttributes *)node->attributes;
