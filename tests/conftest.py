@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness import BIN, Server
+from harness import CUDA_SIM, Server
 
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -39,10 +39,9 @@ def client(server):
 @pytest.fixture(scope="session")
 def cuda_sim():
     """The module that simulates a GPU, for --cuda-module. Without it the test is skipped."""
-    module = BIN.parent / "unit" / "libfitd_cuda_sim.so"
-    if not module.exists():
+    if not CUDA_SIM.exists():
         pytest.skip("the CUDA simulator is not built, since no CUDA toolkit was found")
-    return module
+    return CUDA_SIM
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,7 @@ from fitd.v1 import dataset_pb2_grpc, job_pb2_grpc, model_pb2_grpc, predict_pb2_
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = ROOT / os.environ.get("FITD_BUILD", "build") / "bin"
+CUDA_SIM = BIN.parent / "unit" / "libfitd_cuda_sim.so"  # Built only where there is a toolkit.
 
 # Only a test that asks for a GPU gets one, whatever the machine has.
 _DEFAULTS = {"FITD_DEVICE": "cpu", "UBSAN_OPTIONS": "print_stacktrace=1"}

@@ -1,5 +1,6 @@
 # The CUDA back end's own sources, built for the CPU against a stand-in. See docs/gpu.md.
 if(NOT TARGET cuda_sources)
+  file(REMOVE ${PROJECT_BINARY_DIR}/unit/libfitd_cuda_sim.so) # An earlier build's would be stale.
   add_test(NAME cuda_sim_needs_a_cuda_toolkit COMMAND sh -c "exit 77")
   set_tests_properties(cuda_sim_needs_a_cuda_toolkit PROPERTIES SKIP_RETURN_CODE 77)
   return()

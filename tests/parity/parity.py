@@ -18,6 +18,8 @@ jax.config.update("jax_disable_most_optimizations", True)
 
 ROWS, BATCH_SIZE, VALIDATION_ROWS = 10, 4, 4  # An epoch ends in a partial batch.
 
+OTHER_CLIENTS = {}  # By device. conftest.py fills it, and `assert_parity` checks them too.
+
 
 def assert_close(actual, expected, what=""):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
@@ -74,13 +76,13 @@ def fit_on_server(client, model, x, y, **options):
         return job, history, load_strictly(Path(directory, "returned.keras"))
 
 
-def assert_same_state(actual, expected):
+def assert_same_state(actual, expected, what=""):
     for ours, theirs in zip(
         actual.weights + actual.optimizer.variables,
         expected.weights + expected.optimizer.variables,
         strict=True,
     ):
-        assert_close(ours.numpy(), theirs.numpy(), theirs.path)
+        assert_close(ours.numpy(), theirs.numpy(), f"{what} {theirs.path}")
 
 
 def assert_parity(client, model, x=None, y=None, epochs=2):
@@ -91,15 +93,20 @@ def assert_parity(client, model, x=None, y=None, epochs=2):
     held_out = keras.tree.map_structure(lambda array: array[ROWS:], (x, y))
     options = {"batch_size": BATCH_SIZE, "epochs": epochs, "shuffle": False}
 
-    _, history, returned = fit_on_server(client, model, *train, validation_data=held_out, **options)
+    clients = {"cpu": client, **OTHER_CLIENTS}
+    fits = [
+        fit_on_server(c, model, *train, validation_data=held_out, **options)
+        for c in clients.values()
+    ]
     expected = model.fit(*train, validation_data=held_out, verbose=0, **options).history
-    assert_all_close(history, expected, "log")
-    assert_same_state(returned, model)
+    sizes = {"batch_size": BATCH_SIZE, "verbose": 0}
+    scores, predictions = model.evaluate(*held_out, **sizes), model.predict_on_batch(x)
 
-    scores = client.evaluate(model, *held_out, batch_size=BATCH_SIZE, verbose=0)
-    assert_all_close(scores, model.evaluate(*held_out, batch_size=BATCH_SIZE, verbose=0), "score")
-    predictions = client.predict(model, x, batch_size=BATCH_SIZE, verbose=0)
-    assert_all_close(predictions, model.predict_on_batch(x), "prediction")
+    for (device, ours), (_, history, returned) in zip(clients.items(), fits, strict=True):
+        assert_all_close(history, expected, f"{device} log")
+        assert_same_state(returned, model, device)
+        assert_all_close(ours.evaluate(model, *held_out, **sizes), scores, f"{device} score")
+        assert_all_close(ours.predict(model, x, **sizes), predictions, f"{device} prediction")
 
 
 def side_by_side(shape, branches):
