@@ -42,13 +42,15 @@ void fitd_events_destroy(fitd_events *events) {
     free(events);
 }
 
-static Fitd__V1__EvaluateRequest evaluation_of(const Fitd__V1__FitRequest *fit) {
+static Fitd__V1__EvaluateRequest evaluation_of(const Request *parts) {
+    const Fitd__V1__FitRequest *fit = &parts->fit;
     Fitd__V1__EvaluateRequest evaluate = FITD__V1__EVALUATE_REQUEST__INIT;
     evaluate.model = fit->model;
     evaluate.compile = fit->compile;
     evaluate.data = fit->data;
     evaluate.batch_size = fit->batch_size;
     evaluate.execution = fit->execution;
+    evaluate.steps = parts->steps;
     return evaluate;
 }
 
@@ -65,7 +67,7 @@ fitd_error *fitd_evaluate(fitd_client *client, const fitd_request *request, fitd
     Request parts;
     *events = NULL;
     Status status = request_prepare(client, request, FOR_EVALUATE, &parts);
-    Fitd__V1__EvaluateRequest message = evaluation_of(&parts.fit);
+    Fitd__V1__EvaluateRequest message = evaluation_of(&parts);
     if (!status) status = events_create(client, METHOD(job, "Evaluate"), &message, events);
     arena_clear(&parts.arena);
     return as_error(status);
@@ -79,7 +81,7 @@ fitd_error *fitd_submit_job(fitd_client *client, fitd_job_kind kind, const fitd_
     Request parts;
     Status status =
         request_prepare(client, request, kind == FITD_JOB_FIT ? FOR_FIT : FOR_EVALUATE, &parts);
-    Fitd__V1__EvaluateRequest evaluate = evaluation_of(&parts.fit);
+    Fitd__V1__EvaluateRequest evaluate = evaluation_of(&parts);
     Fitd__V1__SubmitJobRequest message = FITD__V1__SUBMIT_JOB_REQUEST__INIT;
     if (kind == FITD_JOB_FIT) {
         message.job_case = FITD__V1__SUBMIT_JOB_REQUEST__JOB_FIT;

@@ -10,6 +10,7 @@ fitd_error *fitd_predict(fitd_client *client, const fitd_request *request,
     message.model = parts.fit.model;
     message.data = parts.fit.data;
     message.batch_size = parts.fit.batch_size;
+    message.steps = parts.steps;
     if (!status)
         status = result_fetch(client, METHOD(prediction, "Predict"), &message, &prediction_result,
                               (void **)prediction);
@@ -66,6 +67,7 @@ fitd_error *fitd_stream_predictions(fitd_client *client, const fitd_request *req
     message.model = parts.fit.model;
     message.data = parts.fit.data;
     message.batch_size = parts.fit.batch_size;
+    message.steps = parts.steps;
     TRY(call_create(client, METHOD(prediction, "StreamPredictions"), &message, &call));
     TRY(call_receive(call, &parts.arena, &reply));
     TRY(reply ? outputs_start(&outputs, &parts.arena, reply) : bad_reply("no predictions"));

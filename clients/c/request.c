@@ -30,6 +30,13 @@ static const struct {
     USE(validation_data, FOR_FIT),
     USE(validation_dataset_id, FOR_FIT),
     USE(validation_batch_size, FOR_FIT),
+    USE(steps, FOR_EVALUATE | FOR_PREDICT),
+    USE(initial_epoch, FOR_FIT),
+    USE(steps_per_epoch, FOR_FIT),
+    USE(validation_steps, FOR_FIT),
+    USE(validation_freq, FOR_FIT),
+    USE(validation_epochs, FOR_FIT),
+    USE(class_weight, FOR_FIT),
     USE(seed, FOR_JOB),
     USE(steps_per_execution, FOR_JOB),
     USE(unrolled_steps_per_execution, FOR_JOB),
@@ -49,6 +56,8 @@ static Status check_fields(const fitd_request *given, Purpose purpose) {
         return INVALID("set one of data and dataset_id");
     if (given->validation_data && given->validation_dataset_id)
         return INVALID("set only one of validation_data and validation_dataset_id");
+    if (!given->class_weight != !given->class_weight_count)
+        return INVALID("class_weight goes with class_weight_count");
     if (given->threads != (int32_t)given->threads) return INVALID("threads is out of range");
     return OK;
 }
@@ -59,22 +68,25 @@ Status data_check(const fitd_data *given, bool needs_elements, fitd_data *data, 
     TRY(sized_copy(data, sizeof *data, given, "fitd_data"));
     if (!data->x != !data->x_count || !data->y != !data->y_count)
         TRY(INVALID("x goes with x_count, and y with y_count"));
-    for (size_t i = 0; i < data->x_count + data->y_count; i++) {
+    if (!data->sample_weight != !data->sample_weight_count)
+        TRY(INVALID("sample_weight goes with sample_weight_count"));
+    for (size_t i = 0; i < data_tensor_count(data); i++) {
         const fitd_tensor *tensor = data_tensor(data, i);
-        char side = i < data->x_count ? 'x' : 'y';
-        size_t index = i < data->x_count ? i : i - data->x_count;
+        const size_t x = data->x_count, x_and_y = x + data->y_count;
+        const char *side = i < x ? "x" : i < x_and_y ? "y" : "sample_weight";
+        size_t index = i - (i < x ? 0 : i < x_and_y ? x : x_and_y);
         int64_t size;
         if (!tensor_bytes(tensor, &size) || !checked_add(*bytes, size, bytes))
-            TRY(INVALID("%c[%zu] has an impossible dtype, rank or shape", side, index));
+            TRY(INVALID("%s[%zu] has an impossible dtype, rank or shape", side, index));
         if (needs_elements && size && !tensor->data)
-            TRY(INVALID("%c[%zu] has no data", side, index));
+            TRY(INVALID("%s[%zu] has no data", side, index));
     }
 done:
     return status;
 }
 
 static Status inline_tensors(Arena *arena, const fitd_data *data, Fitd__V1__Tensors **message) {
-    size_t count = data->x_count + data->y_count;
+    size_t count = data_tensor_count(data);
     Fitd__V1__Tensor *tensors = ARENA_NEW(arena, Fitd__V1__Tensor, count);
     Fitd__V1__Tensor **list = ARENA_NEW(arena, Fitd__V1__Tensor *, count);
     *message = ARENA_NEW(arena, Fitd__V1__Tensors, 1);
@@ -92,7 +104,12 @@ static Status inline_tensors(Arena *arena, const fitd_data *data, Fitd__V1__Tens
         list[i]->data = (ProtobufCBinaryData){(size_t)bytes, (uint8_t *)given->data};
     }
     **message = (Fitd__V1__Tensors){PROTOBUF_C_MESSAGE_INIT(&fitd__v1__tensors__descriptor),
-                                    data->x_count, list, data->y_count, list + data->x_count};
+                                    data->x_count,
+                                    list,
+                                    data->y_count,
+                                    list + data->x_count,
+                                    data->sample_weight_count,
+                                    list + data->x_count + data->y_count};
     return OK;
 }
 
@@ -179,21 +196,43 @@ static void copy_options(const fitd_request *given, Request *request) {
     fit->shuffle = !given->no_shuffle;
     fit->cache_frozen_option_case = FITD__V1__FIT_REQUEST__CACHE_FROZEN_OPTION_CACHE_FROZEN;
     fit->cache_frozen = !given->no_cache_frozen;
+    fit->initial_epoch = given->initial_epoch;
+    fit->steps_per_epoch = given->steps_per_epoch;
+    fit->validation_steps = given->validation_steps;
+    fit->validation_freq = given->validation_freq;
+    fit->validation_epochs = (int64_t *)given->validation_epochs;
+    while (fit->validation_epochs && fit->validation_epochs[fit->n_validation_epochs])
+        fit->n_validation_epochs++;
+    request->steps = given->steps;
+}
+
+static Status copy_class_weight(const fitd_request *given, Arena *arena,
+                                Fitd__V1__FitRequest *fit) {
+    typedef Fitd__V1__FitRequest__ClassWeightEntry Entry;
+    Entry *entries = ARENA_NEW(arena, Entry, given->class_weight_count);
+    fit->class_weight = ARENA_NEW(arena, Entry *, given->class_weight_count);
+    if (!entries || !fit->class_weight) return status_out_of_memory();
+    for (size_t i = 0; i < given->class_weight_count; i++) {
+        fitd__v1__fit_request__class_weight_entry__init(&entries[i]);
+        entries[i].key = given->class_weight[i].label;
+        entries[i].value = given->class_weight[i].weight;
+        fit->class_weight[fit->n_class_weight++] = &entries[i];
+    }
+    return OK;
 }
 
 Status request_prepare(fitd_client *client, const fitd_request *given, Purpose purpose,
                        Request *request) {
     Status status = OK;
-    *request = (Request){FITD__V1__FIT_REQUEST__INIT,
-                         FITD__V1__MODEL_SOURCE__INIT,
-                         FITD__V1__COMPILE_OPTIONS__INIT,
-                         FITD__V1__EXECUTION_OPTIONS__INIT,
-                         {0}};
+    *request =
+        (Request){FITD__V1__FIT_REQUEST__INIT, FITD__V1__MODEL_SOURCE__INIT,
+                  FITD__V1__COMPILE_OPTIONS__INIT, FITD__V1__EXECUTION_OPTIONS__INIT, .arena = {0}};
     Arena *arena = &request->arena;
     fitd_request all;
     TRY(sized_copy(&all, sizeof all, given, "fitd_request"));
     TRY(check_fields(&all, purpose));
     copy_options(&all, request);
+    TRY(copy_class_weight(&all, arena, &request->fit));
     TRY(prepare_model(client, &all, arena, &request->model));
     TRY(prepare_data(client, all.data, all.dataset_id, arena, &request->fit.data));
     TRY(status_context(prepare_data(client, all.validation_data, all.validation_dataset_id, arena,

@@ -15,6 +15,7 @@ typedef struct {
     Fitd__V1__CompileOptions compile;
     Fitd__V1__ExecutionOptions execution;
     Arena arena;
+    int64_t steps; /* which a fit does not have */
 } Request;
 
 /* Uploads the model's file, and data that is too large for the message. Whether or not this
@@ -26,9 +27,15 @@ MUST_CHECK Status request_prepare(fitd_client *client, const fitd_request *given
 MUST_CHECK Status data_check(const fitd_data *given, bool needs_elements, fitd_data *data,
                              int64_t *bytes);
 
-/* Counts through x and then y. */
+/* These count through x, y and sample_weight. */
+static inline size_t data_tensor_count(const fitd_data *data) {
+    return data->x_count + data->y_count + data->sample_weight_count;
+}
+
 static inline const fitd_tensor *data_tensor(const fitd_data *data, size_t index) {
-    return index < data->x_count ? &data->x[index] : &data->y[index - data->x_count];
+    if (index < data->x_count) return &data->x[index];
+    index -= data->x_count;
+    return index < data->y_count ? &data->y[index] : &data->sample_weight[index - data->y_count];
 }
 
 #endif

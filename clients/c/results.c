@@ -101,8 +101,12 @@ static Status fill_dataset(Arena *arena, const void *message, void *result) {
                               .x_count = from->n_x,
                               .y_count = from->n_y,
                               .size_bytes = from->size_bytes,
-                              .create_time = seconds_of(from->create_time)};
+                              .create_time = seconds_of(from->create_time),
+                              .sample_weight_count = from->n_sample_weight};
     Status status = tensors_from_specs(arena, from->x, from->n_x, &dataset->x);
+    if (!status)
+        status = tensors_from_specs(arena, from->sample_weight, from->n_sample_weight,
+                                    &dataset->sample_weight);
     return status ? status : tensors_from_specs(arena, from->y, from->n_y, &dataset->y);
 }
 

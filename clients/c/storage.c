@@ -117,7 +117,7 @@ struct fitd_upload {
 static Status send_header(Call *call, const fitd_data *data, uint32_t flags) {
     Status status = OK;
     Arena arena = {0};
-    size_t count = data->x_count + data->y_count;
+    size_t count = data_tensor_count(data);
     Fitd__V1__TensorSpec *specs = ARENA_NEW(&arena, Fitd__V1__TensorSpec, count);
     Fitd__V1__TensorSpec **list = ARENA_NEW(&arena, Fitd__V1__TensorSpec *, count);
     if (!specs || !list) TRY(status_out_of_memory());
@@ -131,7 +131,12 @@ static Status send_header(Call *call, const fitd_data *data, uint32_t flags) {
         list[i]->shape = (int64_t *)tensor->shape;
     }
     Fitd__V1__RawTensors raw = {PROTOBUF_C_MESSAGE_INIT(&fitd__v1__raw_tensors__descriptor),
-                                data->x_count, list, data->y_count, list + data->x_count};
+                                data->x_count,
+                                list,
+                                data->y_count,
+                                list + data->x_count,
+                                data->sample_weight_count,
+                                list + data->x_count + data->y_count};
     Fitd__V1__DatasetHeader header = FITD__V1__DATASET_HEADER__INIT;
     header.format_case = FITD__V1__DATASET_HEADER__FORMAT_RAW;
     header.raw = &raw;

@@ -22,6 +22,7 @@ enum {
     FOLLOWING = 1 << 6,
     LISTING = 1 << 7,
     GLOBAL = 1 << 8,
+    SCORING = 1 << 9,
     JOB = COMPILING | TARGETS | BATCHES | RUNNING,
 };
 
@@ -37,9 +38,9 @@ static const Command commands[] = {
     {"fit", "MODEL DATA", 2, 2, JOB | TRAINING | WRITING, command_fit,
      "Train a model, and save it as a .keras file with -o.",
      "model.keras data.npz --epochs 5 -o trained.keras"},
-    {"evaluate", "MODEL DATA", 2, 2, JOB, command_evaluate, "Print a model's loss and metrics.",
-     "trained.keras x.npy --y y.npy"},
-    {"predict", "MODEL DATA", 2, 2, BATCHES | WRITING, command_predict,
+    {"evaluate", "MODEL DATA", 2, 2, JOB | SCORING, command_evaluate,
+     "Print a model's loss and metrics.", "trained.keras x.npy --y y.npy"},
+    {"predict", "MODEL DATA", 2, 2, BATCHES | SCORING | WRITING, command_predict,
      "Print a model's outputs, or save them as .npy or .npz with -o.",
      "trained.keras x.npy -o predictions.npy"},
     {"check", "MODEL", 1, 1, COMPILING, command_check,
@@ -127,6 +128,35 @@ static Status parse_list(Session *session, const char *value, void *field) {
     return OK;
 }
 
+static Status parse_epoch(Session *session, const char *value, void *field) {
+    return strcmp(value, "0") == 0 ? OK : parse_count(session, value, field);
+}
+
+/* Makes a list that ends with 0. */
+static Status parse_counts(Session *session, const char *value, void *field) {
+    int64_t *counts = *(int64_t **)field = ARENA_NEW(&session->arena, int64_t, strlen(value) + 1);
+    char *rest = arena_printf(&session->arena, "%s", value);
+    Status status = counts && rest ? OK : status_out_of_memory();
+    while (!status && rest) status = parse_count(session, strsep(&rest, ","), counts++);
+    return status;
+}
+
+static Status parse_class_weight(Session *session, const char *value, void *field) {
+    fitd_class_weight *list = ARENA_NEW(&session->arena, fitd_class_weight, strlen(value));
+    char *rest = arena_printf(&session->arena, "%s", value);
+    if (!list || !rest) return status_out_of_memory();
+    *(fitd_class_weight **)field = list;
+    while (rest) {
+        char *pair = strsep(&rest, ","), *colon, *end = NULL;
+        const long long label = strtoll(pair, &colon, 10);
+        const double weight = *colon == ':' ? strtod(colon + 1, &end) : 0;
+        if (!end || *end || end == colon + 1 || colon == pair || label != (int32_t)label)
+            return INVALID("\"%s\" is not a class's number, a colon and a weight", pair);
+        list[session->request.class_weight_count++] = (fitd_class_weight){(int32_t)label, weight};
+    }
+    return OK;
+}
+
 typedef struct {
     const char *name, *short_name, *value;
     int set;
@@ -142,6 +172,13 @@ static const Option options[] = {
     {"--y", NULL, "FILE", TARGETS, parse_text, AT(y), "the targets for a .npy file of inputs"},
     {"--epochs", NULL, "N", TRAINING, parse_count, AT(request.epochs), "passes over the data (1)"},
     {"--batch-size", NULL, "N", BATCHES, parse_count, AT(request.batch_size), "rows in a step"},
+    {"--initial-epoch", NULL, "N", TRAINING, parse_epoch, AT(request.initial_epoch),
+     "epochs that count as done already"},
+    {"--steps-per-epoch", NULL, "N", TRAINING, parse_count, AT(request.steps_per_epoch),
+     "batches in an epoch"},
+    {"--steps", NULL, "N", SCORING, parse_count, AT(request.steps), "take only the first batches"},
+    {"--class-weight", NULL, "CLASS:WEIGHT,...", TRAINING, parse_class_weight,
+     AT(request.class_weight), "how much a row of each class counts"},
     {"--no-shuffle", NULL, NULL, TRAINING, parse_flag, AT(request.no_shuffle),
      "keep the rows in order"},
     {"--sparse-adam", NULL, NULL, TRAINING, parse_flag, AT(request.sparse_adam),
@@ -156,6 +193,12 @@ static const Option options[] = {
      "its targets, if that is a .npy file"},
     {"--validation-batch-size", NULL, "N", TRAINING, parse_count, AT(request.validation_batch_size),
      "rows in a step of validation"},
+    {"--validation-steps", NULL, "N", TRAINING, parse_count, AT(request.validation_steps),
+     "validate on only the first batches"},
+    {"--validation-freq", NULL, "N", TRAINING, parse_count, AT(request.validation_freq),
+     "validate after every Nth epoch"},
+    {"--validation-epochs", NULL, "N,...", TRAINING, parse_counts, AT(request.validation_epochs),
+     "validate after these epochs"},
     {"--optimizer", NULL, "NAME", COMPILING, parse_text, AT(request.optimizer),
      "replaces the model's; a name or JSON"},
     {"--loss", NULL, "NAME", COMPILING, parse_text, AT(request.loss), "likewise"},
@@ -223,8 +266,9 @@ static Status parse_option(Session *session, const Command *command, char ***arg
     if (option->value && !value && **arguments) value = *(*arguments)++;
     if (option->value && (!value || !*value)) return INVALID("%s needs a value", option->name);
     void *field = (char *)session + option->offset;
-    if (option->parse == parse_text && *(const char **)field)
-        return INVALID("%s is given twice", option->name);
+    bool once = option->parse == parse_text || option->parse == parse_counts ||
+                option->parse == parse_class_weight;
+    if (once && *(const void **)field) return INVALID("%s is given twice", option->name);
     return status_context(option->parse(session, value, field), "%s", option->name);
 }
 

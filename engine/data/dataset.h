@@ -21,7 +21,7 @@ typedef struct {
 /* Every tensor has rank 1 or more, no empty axis, and `rows` as its first size. */
 typedef struct {
     int64_t rows; /* 1 to INT32_MAX */
-    Columns x, y;
+    Columns x, y, sample_weight;
 } Dataset;
 
 #endif

@@ -26,9 +26,31 @@ typedef struct {
 
 static const char magic[] = "fitddata";
 
+int dataset_tensor_count(const Dataset *dataset) {
+    return dataset->x.count + dataset->y.count + dataset->sample_weight.count;
+}
+
+typedef struct {
+    const char *name;
+    Columns columns;
+    int index;
+} Place;
+
+static Place place_of(const Dataset *dataset, int index) {
+    if (index < dataset->x.count) return (Place){"x", dataset->x, index};
+    index -= dataset->x.count;
+    if (index < dataset->y.count) return (Place){"y", dataset->y, index};
+    return (Place){"sample_weight", dataset->sample_weight, index - dataset->y.count};
+}
+
 const HostTensor *dataset_tensor(const Dataset *dataset, int index) {
-    return index < dataset->x.count ? &dataset->x.tensors[index]
-                                    : &dataset->y.tensors[index - dataset->x.count];
+    const Place place = place_of(dataset, index);
+    return &place.columns.tensors[place.index];
+}
+
+Status dataset_tensor_context(Status status, const Dataset *dataset, int index) {
+    const Place place = place_of(dataset, index);
+    return status_context(status, "%s[%d]", place.name, place.index);
 }
 
 int64_t host_tensor_bytes(const HostTensor *tensor) {
@@ -63,10 +85,11 @@ Status dataset_check(Dataset *dataset, int64_t *bytes) {
     if (dataset->x.count == 0) return INVALID("the data has no input tensor x");
     dataset->rows = dataset->x.tensors[0].shape.dims[0];
     *bytes = 0;
-    for (int i = 0; i < dataset->x.count; i++)
-        TRY(status_context(check_tensor(dataset->x, i, dataset->rows, bytes), "x[%d]", i));
-    for (int i = 0; i < dataset->y.count; i++)
-        TRY(status_context(check_tensor(dataset->y, i, dataset->rows, bytes), "y[%d]", i));
+    for (int i = 0; i < dataset_tensor_count(dataset); i++) {
+        const Place place = place_of(dataset, i);
+        status = check_tensor(place.columns, place.index, dataset->rows, bytes);
+        TRY(dataset_tensor_context(status, dataset, i));
+    }
 done:
     return status;
 }
@@ -110,6 +133,12 @@ Status dataset_writer_start(DatasetWriter *writer, const Dataset *dataset, ByteS
     *writer = (DatasetWriter){.dataset = dataset, .sink = sink, .context = context};
     json_t *json =
         json_pack("{so so}", "x", columns_to_json(dataset->x), "y", columns_to_json(dataset->y));
+    const Columns weights = dataset->sample_weight;
+    if (weights.count &&
+        json_object_set_new(json, "sample_weight", columns_to_json(weights)) != 0) {
+        json_decref(json);
+        return status_out_of_memory();
+    }
     char *description = json_dumps(json, JSON_COMPACT);
     TRY(allocated(description));
     Header header = {.version = VERSION, .description_bytes = (uint32_t)strlen(description)};
@@ -128,7 +157,7 @@ Status dataset_writer_append(DatasetWriter *writer, const void *bytes, int64_t c
     const Dataset *dataset = writer->dataset;
     for (const char *at = bytes; count > 0;) {
         if (writer->left == 0) {
-            assert(writer->next < dataset->x.count + dataset->y.count);
+            assert(writer->next < dataset_tensor_count(dataset));
             writer->left = host_tensor_bytes(dataset_tensor(dataset, writer->next++));
             TRY(put(writer, padding, round_up(writer->position, ALIGNMENT) - writer->position));
         }
@@ -146,7 +175,7 @@ done:
 Status dataset_write(const Dataset *dataset, ByteSink *sink, void *context) {
     DatasetWriter writer;
     Status status = dataset_writer_start(&writer, dataset, sink, context);
-    for (int i = 0; !status && i < dataset->x.count + dataset->y.count; i++) {
+    for (int i = 0; !status && i < dataset_tensor_count(dataset); i++) {
         const HostTensor *tensor = dataset_tensor(dataset, i);
         status = dataset_writer_append(&writer, tensor->data, host_tensor_bytes(tensor));
     }
@@ -201,6 +230,8 @@ static Status read_mapping(DatasetFile *file) {
     int64_t position = (int64_t)sizeof *header + header->description_bytes, bytes;
     TRY(read_columns(file, json_object_get(json, "x"), &position, &file->dataset.x));
     TRY(read_columns(file, json_object_get(json, "y"), &position, &file->dataset.y));
+    json_t *weights = json_object_get(json, "sample_weight");
+    if (weights) TRY(read_columns(file, weights, &position, &file->dataset.sample_weight));
     Status invalid = dataset_check(&file->dataset, &bytes);
     if (invalid || position != (int64_t)file->mapped_bytes) status = damaged();
     status_free(invalid);

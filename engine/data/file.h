@@ -3,8 +3,9 @@
  *     8 bytes   "fitddata"
  *     4 bytes   the version, little-endian
  *     4 bytes   the size of the description, little-endian
- *     JSON      {"x":[{"name":"","dtype":"uint8","shape":[60000,28,28]}],"y":[...]}
- *     tensors   x, then y, each row-major and little-endian, at the next multiple of 256 bytes
+ *     JSON      {"x":[{"name":"","dtype":"uint8","shape":[60000,28,28]}],"y":[...]}, and
+ *               likewise "sample_weight" if there is any
+ *     tensors   in that order, each row-major and little-endian, at the next multiple of 256 bytes
  *
  * The same dataset always gives the same bytes. */
 #ifndef ENGINE_DATA_FILE_H
@@ -19,8 +20,11 @@ enum { DATASET_MAX_TENSORS = 1024, DATASET_MAX_NAME = 256 };
  * the size of all the elements, which are not read. */
 MUST_CHECK Status dataset_check(Dataset *dataset, int64_t *bytes);
 
-/* Counts through x, then y. */
+/* These count through x, y and sample_weight. */
+int dataset_tensor_count(const Dataset *dataset);
 const HostTensor *dataset_tensor(const Dataset *dataset, int index);
+/* Says in a failure which tensor it is about, like "y[0]". */
+MUST_CHECK Status dataset_tensor_context(Status status, const Dataset *dataset, int index);
 int64_t host_tensor_bytes(const HostTensor *tensor);
 
 /* Checks `count` bytes of a tensor's elements: not every byte is a bool. */

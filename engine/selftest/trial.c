@@ -63,7 +63,7 @@ Status trial_run(const Trial *trial, Device *device, TrialResult *result) {
     Status status = OK;
     Arena arena = {0};
     HostTensor x, y;
-    const Dataset data = {trial->x.dims[0], {&x, 1}, {&y, 1}};
+    const Dataset data = {.rows = trial->x.dims[0], .x = {&x, 1}, .y = {&y, 1}};
     const JobListener listener = {.context = result, .epoch = note_epoch};
     const atomic_bool never = false;
     JobOptions options = trial->options;

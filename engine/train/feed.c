@@ -13,18 +13,21 @@ struct Feed {
     void **columns, **staging;
     Fence *filled[2], *used[2];
     uint32_t order_key;
-    int64_t sent;    /* chunks of this pass that are on their way, or there */
+    int64_t sent;    /* the next chunk to send */
     int64_t current; /* the chunk that steps are reading */
 };
 
 static int column_count(const FeedSpec *spec) {
-    return spec->x.count + spec->y.count + spec->cached.count;
+    return spec->x.count + spec->y.count + spec->weights.count + spec->cached.count;
 }
 
 static const HostTensor *column(const FeedSpec *spec, int i) {
     if (i < spec->x.count) return &spec->x.tensors[i];
     i -= spec->x.count;
-    return i < spec->y.count ? &spec->y.tensors[i] : &spec->cached.tensors[i - spec->y.count];
+    if (i < spec->y.count) return &spec->y.tensors[i];
+    i -= spec->y.count;
+    return i < spec->weights.count ? &spec->weights.tensors[i]
+                                   : &spec->cached.tensors[i - spec->weights.count];
 }
 
 static Shape row_shape(const HostTensor *tensor) {
@@ -82,12 +85,14 @@ Status feed_lower(const FeedSpec *spec, Graph *g, int64_t size, Arena *arena, Ba
                                  graph_feed(g, i, tensor->dtype, row_shape(tensor), slots, dtype)};
     }
     for (int i = 0; i < spec->cached.count; i++)
-        cached[i] = values[spec->x.count + spec->y.count + i].value;
+        cached[i] = values[column_count(spec) - spec->cached.count + i].value;
     *batch = (Batch){.x = values,
                      .cuts = {.columns = cached, .column_count = spec->cached.count},
                      .y = values + spec->x.count,
                      .x_count = spec->x.count,
                      .y_count = spec->y.count,
+                     .weights = values + spec->x.count + spec->y.count,
+                     .weight_count = spec->weights.count,
                      .rows = graph_map2(g, FN_INT_ADD, order, cursor(g, CURSOR_FIRST_ROW))};
     return status_context(graph_take_status(g), "a batch");
 }
@@ -170,9 +175,9 @@ void *const *feed_columns(const Feed *feed) {
     return feed->columns;
 }
 
-void feed_begin_pass(Feed *feed, uint32_t order_key) {
+void feed_begin_pass(Feed *feed, uint32_t order_key, int64_t first_batch) {
     feed->order_key = order_key;
-    feed->sent = 0;
+    feed->sent = feed->spec->half_batches ? first_batch / feed->spec->half_batches : 0;
     feed->current = -1;
 }
 

@@ -10,7 +10,7 @@
 #include "kernels/device.h"
 
 typedef struct {
-    Columns x, y;
+    Columns x, y, weights;
     Columns cached; /* the frozen layers' outputs, for this range of rows alone */
     int64_t first_row, rows;
     bool shuffle;
@@ -38,7 +38,7 @@ void feed_destroy(Feed *feed);
 /* The device address of each column, for `routine_create`. */
 void *const *feed_columns(const Feed *feed);
 
-void feed_begin_pass(Feed *feed, uint32_t order_key);
+void feed_begin_pass(Feed *feed, uint32_t order_key, int64_t first_batch);
 
 /* Around the queueing of steps. The first lowers `count` to the batches from `batch` on that will
  * be there for them, and the second starts on what follows. */

@@ -57,12 +57,16 @@ static Status in_pass(const Job *job, const Pass *pass, Status status) {
 /* Creating */
 
 static void add_pass(Job *job, ModelUse use, const Dataset *data, int64_t first_row, int64_t rows,
-                     int64_t batch_size) {
+                     int64_t batch_size, int64_t steps) {
+    /* Only training goes on to the later rows. */
+    if (steps && use != USE_FIT) rows = min_i64(rows, steps * batch_size);
     job->passes[job->pass_count] = (Pass){
         .use = use,
+        .class_weight = use == USE_FIT ? job->options.class_weight : (Numbers){0},
         .log_prefix = job->pass_count ? "val_" : "",
         .data = {.x = data->x,
                  .y = use == USE_PREDICT ? (Columns){0} : data->y,
+                 .weights = use == USE_PREDICT ? (Columns){0} : data->sample_weight,
                  .first_row = first_row,
                  .rows = rows,
                  .shuffle = use == USE_FIT && job->options.shuffle,
@@ -72,8 +76,12 @@ static void add_pass(Job *job, ModelUse use, const Dataset *data, int64_t first_
     job->pass_count++;
 }
 
+static int64_t default_batch_size(int64_t rows, int64_t steps) {
+    return steps ? ceil_div(rows, steps) : DEFAULT_BATCH_SIZE;
+}
+
 static Status add_passes(Job *job, const Dataset *data, const Dataset *validation) {
-    const JobOptions *o = &job->options;
+    JobOptions *o = &job->options;
     if (o->use != USE_FIT && (validation || o->validation_split > 0 || o->epochs > 1))
         return INVALID("only a fit has epochs and validation");
     if (validation && o->validation_split > 0)
@@ -83,11 +91,15 @@ static Status add_passes(Job *job, const Dataset *data, const Dataset *validatio
         return INVALID("validation_split=%g leaves no rows for %s, out of %" PRId64,
                        o->validation_split, kept ? "validation" : "training", data->rows);
 
-    add_pass(job, o->use, data, 0, kept, o->batch_size);
-    if (validation)
-        add_pass(job, USE_EVALUATE, validation, 0, validation->rows, o->validation_batch_size);
-    else if (kept < data->rows)
-        add_pass(job, USE_EVALUATE, data, kept, data->rows - kept, o->validation_batch_size);
+    const int64_t held_out = validation ? validation->rows : data->rows - kept;
+    if (!o->validation_batch_size)
+        o->validation_batch_size =
+            o->batch_size ? o->batch_size : default_batch_size(held_out, o->validation_steps);
+    if (!o->batch_size) o->batch_size = default_batch_size(kept, o->steps);
+    add_pass(job, o->use, data, 0, kept, o->batch_size, o->steps);
+    if (held_out)
+        add_pass(job, USE_EVALUATE, validation ? validation : data, validation ? 0 : kept, held_out,
+                 o->validation_batch_size, o->validation_steps);
     return OK;
 }
 
@@ -113,9 +125,8 @@ Status job_create(const JobOptions *options, Model *model, const Dataset *data,
 
     JobOptions *o = &j->options;
     if (!o->epochs) o->epochs = 1;
-    if (!o->batch_size) o->batch_size = DEFAULT_BATCH_SIZE;
-    if (!o->validation_batch_size) o->validation_batch_size = o->batch_size;
     if (!o->steps_per_execution) o->steps_per_execution = model_steps_per_execution(model);
+    j->epoch = o->initial_epoch;
     TRY(add_passes(j, data, validation));
     TRY(lower_passes(j));
     *job = j;
@@ -197,10 +208,16 @@ static double cache_bytes(const Pass *pass) {
     return (double)pass->cut_row_bytes * (double)pass->data.rows;
 }
 
+static bool rereads_data(const Job *job) {
+    const JobOptions *o = &job->options;
+    const int64_t batches = job->passes[0].batches;
+    return o->epochs - o->initial_epoch > (o->steps ? ceil_div(batches, o->steps) : 1);
+}
+
 static Status cache_frozen_layers(Job *job, int64_t budget) {
     double bytes = 0;
     FOR_ALL_PASSES (pass, job) bytes += pass->step.mixes_rows ? 0 : cache_bytes(pass);
-    if (!job->options.cache_frozen || job->options.epochs < 2 || bytes == 0) return OK;
+    if (!job->options.cache_frozen || !rereads_data(job) || bytes == 0) return OK;
     bool fits = bytes <= (double)budget;
     log_printf(&job->listener.logger, LOG_INFO,
                "the outputs of the frozen layers take %.0f bytes, %s", bytes,
@@ -210,7 +227,7 @@ static Status cache_frozen_layers(Job *job, int64_t budget) {
         if (cache_bytes(pass) == 0) continue;
         Pass *filler = &job->passes[job->pass_count + job->filler_count++];
         *filler = (Pass){.use = pass->use, .data = pass->data, .fills_cache = true};
-        filler->data.y = (Columns){0};
+        filler->data.y = filler->data.weights = (Columns){0};
         filler->data.shuffle = false;
         pass->filler = filler;
     }
@@ -288,6 +305,21 @@ done:
     return status;
 }
 
+static void warn_of_short_data(const Job *job) {
+    const JobOptions *o = &job->options;
+    for (int i = 0; i < job->pass_count; i++) {
+        const int64_t steps = i ? o->validation_steps : o->steps, batches = job->passes[i].batches;
+        const int64_t epochs = i ? 1 : o->epochs - o->initial_epoch;
+        if (steps && batches % steps && steps * epochs > batches)
+            log_printf(&job->listener.logger, LOG_WARNING,
+                       "the %sdata runs out after %" PRId64 " batches, so %s then has %" PRId64
+                       " steps and not %" PRId64,
+                       i ? "validation " : "", batches,
+                       job->passes[i].use == USE_FIT ? "an epoch" : "the evaluation",
+                       batches % steps, steps);
+    }
+}
+
 static Status start(Job *job) {
     Status status = OK;
     const JobOptions *o = &job->options;
@@ -299,6 +331,8 @@ static Status start(Job *job) {
                device->name, o->threads, o->steps_per_execution, job->unrolled, o->seed);
     for (int i = 0; i < job->passes[0].step.note_count; i++)
         log_printf(&job->listener.logger, LOG_INFO, "%s", job->passes[0].step.notes[i]);
+
+    warn_of_short_data(job);
 
     TRY(instance_create(job->stream, &job->state, work_bytes(job), &job->instance));
     TRY(load_state(job));
@@ -317,8 +351,8 @@ done:
 static void tell(Job *job, void (*listen)(void *, const Progress *), int pass_count) {
     Progress progress = {.epoch = job->epoch,
                          .epochs = job->options.epochs,
-                         .batch = job->passes[0].batch - 1,
-                         .batches = job->passes[0].batches,
+                         .batch = job->passes[0].batch - job->passes[0].first - 1,
+                         .batches = job->passes[0].end - job->passes[0].first,
                          .seconds = job->seconds[0],
                          .validation_seconds = job->seconds[1],
                          .logs = job->logs};
@@ -328,21 +362,33 @@ static void tell(Job *job, void (*listen)(void *, const Progress *), int pass_co
     if (listen) listen(job->listener.context, &progress);
 }
 
+static bool validates_now(const Job *job) {
+    const JobOptions *o = &job->options;
+    if (job->pass_count < 2) return false;
+    for (int i = 0; i < o->validation_epochs.count; i++)
+        if (o->validation_epochs.items[i] == (double)(job->epoch + 1)) return true;
+    return !o->validation_epochs.count && (job->epoch + 1) % max_i64(o->validation_freq, 1) == 0;
+}
+
 static Status run_one_execution(Job *job, const atomic_bool *interrupt) {
     Status status = OK;
+    const JobOptions *o = &job->options;
     Pass *pass = &job->passes[job->pass];
     double began = now();
     bool ended;
-    if (!job->in_pass) TRY(pass_begin(pass, job->instance, job->options.seed, job->epoch));
+    if (!job->in_pass)
+        TRY(pass_begin(pass, job->instance, o->seed, job->epoch, job->epoch - o->initial_epoch,
+                       pass->use == USE_FIT ? o->steps : 0));
     job->in_pass = true;
-    TRY(pass_execute(pass, job->instance, job->options.steps_per_execution, interrupt, &ended));
+    const int64_t until = round_up(pass->batch - pass->first + 1, o->steps_per_execution);
+    TRY(pass_execute(pass, job->instance, until, interrupt, &ended));
     job->seconds[job->pass] += now() - began;
     if (ended && job->pass == 0) tell(job, job->listener.batch, 1);
-    if (pass->batch < pass->batches) return OK;
+    if (pass->batch < pass->end) return OK;
 
     job->in_pass = false;
-    if (++job->pass < job->pass_count) return OK;
-    tell(job, job->listener.epoch, job->pass_count);
+    if (++job->pass == 1 && validates_now(job)) return OK;
+    tell(job, job->listener.epoch, job->pass);
     job->pass = 0;
     job->seconds[0] = job->seconds[1] = 0;
     job->epoch++;
@@ -355,8 +401,8 @@ static Status fill_some_cache(Job *job, const atomic_bool *interrupt) {
     Status status = OK;
     Pass *filler = &job->passes[job->pass_count + job->filled];
     bool ended;
-    if (!job->in_pass) TRY(pass_begin(filler, job->instance, job->options.seed, 0));
-    TRY(pass_execute(filler, job->instance, 1, interrupt, &ended));
+    if (!job->in_pass) TRY(pass_begin(filler, job->instance, job->options.seed, 0, 0, 0));
+    TRY(pass_execute(filler, job->instance, filler->batch + 1, interrupt, &ended));
     job->in_pass = filler->batch < filler->batches;
     if (job->in_pass) return OK;
     job->filled++;
@@ -378,7 +424,7 @@ Status job_advance(Job *job, const atomic_bool *interrupt, bool *finished) {
     while (job->filled == job->filler_count && job->epoch < job->options.epochs &&
            !atomic_load(interrupt))
         TRY(run_one_execution(job, interrupt));
-    *finished = job->epoch == job->options.epochs;
+    *finished = job->epoch >= job->options.epochs;
 done:
     ops->leave(job->stream);
     return status;

@@ -1,13 +1,15 @@
 #include "engine/train/options.h"
 
+#include <float.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/checked.h"
 
-typedef enum { COUNT, FLAG, FRACTION, SEED, USE } FieldType;
+typedef enum { COUNT, FLAG, FRACTION, SEED, USE, NUMBERS } FieldType;
 
 typedef struct {
     const char *name;
@@ -21,6 +23,12 @@ static const Field fields[] = {
     FIELD(batch_size, COUNT),
     FIELD(validation_batch_size, COUNT),
     FIELD(epochs, COUNT),
+    FIELD(initial_epoch, COUNT),
+    FIELD(steps, COUNT),
+    FIELD(validation_steps, COUNT),
+    FIELD(validation_freq, COUNT),
+    FIELD(validation_epochs, NUMBERS),
+    FIELD(class_weight, NUMBERS),
     FIELD(shuffle, FLAG),
     FIELD(cache_frozen, FLAG),
     FIELD(validation_split, FRACTION),
@@ -33,24 +41,44 @@ static const Field fields[] = {
 static const char *const uses[] = {
     [USE_PREDICT] = "predict", [USE_EVALUATE] = "evaluate", [USE_FIT] = "fit"};
 
+static json_t *numbers_to_json(const Numbers *numbers) {
+    json_t *list = json_array();
+    for (int i = 0; i < numbers->count; i++) {
+        if (json_array_append_new(list, json_real(numbers->items[i])) == 0) continue;
+        json_decref(list);
+        return NULL;
+    }
+    return list;
+}
+
+static bool numbers_from_json(const json_t *list, Arena *arena, Numbers *numbers) {
+    double *items = ARENA_NEW(arena, double, json_array_size(list));
+    *numbers = (Numbers){items, (int)json_array_size(list)};
+    for (int i = 0; items && i < numbers->count; i++)
+        items[i] = json_number_value(json_array_get(list, (size_t)i));
+    return items && json_is_array(list);
+}
+
 static json_t *field_to_json(FieldType type, const void *field) {
     switch (type) {
     case COUNT: return json_integer(*(const int64_t *)field);
     case FLAG: return json_boolean(*(const bool *)field);
     case FRACTION: return json_real(*(const double *)field);
     case SEED: return json_sprintf("%" PRIu64, *(const uint64_t *)field); /* past JSON's integers */
+    case NUMBERS: return numbers_to_json(field);
     case USE: return json_string(uses[*(const ModelUse *)field]);
     }
     return NULL;
 }
 
-static bool field_from_json(FieldType type, const json_t *json, void *field) {
+static bool field_from_json(FieldType type, const json_t *json, Arena *arena, void *field) {
     const char *text = json_string_value(json);
     char *end = NULL;
     switch (type) {
     case COUNT: *(int64_t *)field = json_integer_value(json); return json_is_integer(json);
     case FLAG: *(bool *)field = json_is_true(json); return json_is_boolean(json);
     case FRACTION: *(double *)field = json_number_value(json); return json_is_number(json);
+    case NUMBERS: return numbers_from_json(json, arena, field);
     case SEED:
         if (text) *(uint64_t *)field = strtoull(text, &end, 10);
         return text && end != text && !*end;
@@ -75,13 +103,28 @@ json_t *job_options_to_json(const JobOptions *options) {
     return json;
 }
 
-Status job_options_from_json(const json_t *json, JobOptions *options) {
+Status job_options_from_json(const json_t *json, Arena *arena, JobOptions *options) {
     *options = (JobOptions){0};
     for (const Field *f = fields; f < fields + COUNT_OF(fields); f++) {
         const json_t *member = json_object_get(json, f->name);
-        if (member && !field_from_json(f->type, member, (char *)options + f->offset))
+        if (member && !field_from_json(f->type, member, arena, (char *)options + f->offset))
             return status_new(STATUS_DATA_LOSS, "the stored option %s is damaged", f->name);
     }
+    return OK;
+}
+
+static Status check_lists(const JobOptions *options) {
+    const Numbers epochs = options->validation_epochs, weights = options->class_weight;
+    if (epochs.count && options->validation_freq)
+        return INVALID("give validation_freq or validation_epochs, not both");
+    for (int i = 0; i < epochs.count; i++)
+        if (epochs.items[i] < 1)
+            return INVALID("the epochs to validate after count from 1, and one is %g",
+                           epochs.items[i]);
+    for (int i = 0; i < weights.count; i += 2)
+        if (!(fabs(weights.items[i + 1]) <= FLT_MAX))
+            return INVALID("class_weight gives class %.0f the weight %g", weights.items[i],
+                           weights.items[i + 1]);
     return OK;
 }
 
@@ -91,12 +134,13 @@ Status job_options_check(const JobOptions *options) {
         if (f->type == COUNT) {
             int64_t count = *(const int64_t *)field;
             if (count < 0 || count > INT32_MAX)
-                return INVALID("%s must be from 1 to %d, not %" PRId64, f->name, INT32_MAX, count);
+                return INVALID("%s must be from %d to %d, not %" PRId64, f->name,
+                               field != &options->initial_epoch, INT32_MAX, count);
         } else if (f->type == FRACTION) {
             double share = *(const double *)field;
             if (!(share >= 0 && share < 1))
                 return INVALID("%s must be at least 0 and below 1, not %g", f->name, share);
         }
     }
-    return OK;
+    return check_lists(options);
 }

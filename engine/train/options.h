@@ -1,4 +1,4 @@
-/* A job's options, and their stored form. Plain values, with no owner. */
+/* A job's options, and their stored form. They only point at memory, which their maker keeps. */
 #ifndef ENGINE_TRAIN_OPTIONS_H
 #define ENGINE_TRAIN_OPTIONS_H
 
@@ -6,11 +6,22 @@
 
 #include "engine/keras/model.h"
 
+typedef struct {
+    const double *items;
+    int count;
+} Numbers;
+
+enum { MAX_NUMBERS = 1 << 20 };
+
 /* A number left at 0 takes its default. */
 typedef struct {
     ModelUse use;
     int64_t batch_size, validation_batch_size;
-    int64_t epochs;
+    int64_t epochs, initial_epoch;
+    int64_t steps, validation_steps; /* batches in each epoch */
+    int64_t validation_freq;
+    Numbers validation_epochs; /* counted from 1 */
+    Numbers class_weight;      /* a class, its weight, the next class and so on */
     bool shuffle;
     bool cache_frozen;
     double validation_split;
@@ -22,7 +33,7 @@ typedef struct {
 /* A new object with a member for each field, or NULL if memory runs out. */
 json_t *job_options_to_json(const JobOptions *options);
 /* Absent members are 0. */
-MUST_CHECK Status job_options_from_json(const json_t *json, JobOptions *options);
+MUST_CHECK Status job_options_from_json(const json_t *json, Arena *arena, JobOptions *options);
 
 /* Names the first option that is out of range. */
 MUST_CHECK Status job_options_check(const JobOptions *options);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/checked.h"
+#include "engine/train/class_weight.h"
 
 static int64_t full_batches(const Pass *pass) {
     return pass->pads ? pass->batches : pass->data.rows / pass->data.batch_size;
@@ -43,6 +44,8 @@ static Status lower_variant(Pass *pass, Variant *variant, Model *model, StateTab
     TRY(graph_create(state, &variant->graph));
     Graph *g = variant->graph;
     TRY(feed_lower(&pass->data, g, size, &pass->arena, &batch));
+    if (pass->class_weight.count)
+        TRY(class_weight_apply(pass->class_weight, g, &pass->arena, &batch));
     batch.up_to_cuts = pass->fills_cache;
     if (pass->filler) {
         batch.cuts.list = pass->filler->step.cuts.list;
@@ -127,16 +130,22 @@ void pass_clear(Pass *pass) {
     *pass = (Pass){0};
 }
 
-Status pass_begin(Pass *pass, Instance *instance, uint64_t seed, int64_t epoch) {
-    uint32_t key = random_bits((uint32_t)epoch, random_key(seed)), order_key = random_bits(0, key);
+Status pass_begin(Pass *pass, Instance *instance, uint64_t seed, int64_t epoch, int64_t earlier,
+                  int64_t steps) {
+    if (!steps) steps = pass->batches;
+    const int64_t part = earlier % ceil_div(pass->batches, steps);
+    pass->batch = pass->first = part * steps;
+    pass->end = min_i64(pass->first + steps, pass->batches);
+    uint32_t key = random_bits((uint32_t)(epoch - part), random_key(seed)),
+             order_key = random_bits(0, key);
     const int32_t cursors[CURSOR_COUNT] = {
+        [CURSOR_POSITION] = (int32_t)(pass->first * pass->data.batch_size),
         [CURSOR_FIRST_ROW] = (int32_t)pass->data.first_row,
         [CURSOR_ROWS] = (int32_t)pass->data.rows,
         [CURSOR_ORDER_KEY] = (int32_t)order_key,
         [CURSOR_NOISE_KEY] = (int32_t)random_bits(1 + pass->use, key),
     };
-    pass->batch = 0;
-    feed_begin_pass(pass->feed, order_key);
+    feed_begin_pass(pass->feed, order_key, pass->first);
     return instance_begin_pass(instance, cursors);
 }
 
@@ -169,10 +178,10 @@ static Status read_reports(Pass *pass, Instance *instance) {
     return OK;
 }
 
-Status pass_execute(Pass *pass, Instance *instance, int64_t steps, const atomic_bool *interrupt,
+Status pass_execute(Pass *pass, Instance *instance, int64_t until, const atomic_bool *interrupt,
                     bool *ended) {
     Status status = OK;
-    int64_t end = min_i64((pass->batch / steps + 1) * steps, pass->batches);
+    int64_t end = min_i64(pass->first + until, pass->end);
     *ended = false;
     while (pass->batch < end) {
         bool full = pass->batch < full_batches(pass), one_by_one = has_outputs(pass);

@@ -24,6 +24,7 @@ typedef struct Pass {
     /* Set by the job: */
     ModelUse use;
     FeedSpec data;
+    Numbers class_weight;
     const char *log_prefix;
     bool fills_cache;
     const struct Pass *filler; /* of this pass's cache, lowered before it; or NULL */
@@ -39,7 +40,8 @@ typedef struct Pass {
     PlanCache *cache;
     Feed *feed;
     int64_t batches;
-    int64_t batch; /* the next to run */
+    int64_t first, end; /* the batches of this epoch */
+    int64_t batch;      /* the next to run */
 } Pass;
 
 /* May be called again, with other `data`, before `pass_bind`. */
@@ -49,11 +51,14 @@ int64_t pass_work_bytes(const Pass *pass);
 MUST_CHECK Status pass_bind(Pass *pass, Instance *instance, Stream *stream, int64_t unrolled);
 void pass_clear(Pass *pass); /* accepts a zeroed one */
 
-MUST_CHECK Status pass_begin(Pass *pass, Instance *instance, uint64_t seed, int64_t epoch);
+/* The epoch takes `steps` batches, or all if that is 0, after those that `earlier` epochs of the
+ * job took. It ends early with the data, and the next one then starts over in a new order. */
+MUST_CHECK Status pass_begin(Pass *pass, Instance *instance, uint64_t seed, int64_t epoch,
+                             int64_t earlier, int64_t steps);
 
-/* Runs to the end of the current execution of `steps` steps, and then reads the logs. `*ended` is
- * false if `interrupt` came first. A latched fault is an error. */
-MUST_CHECK Status pass_execute(Pass *pass, Instance *instance, int64_t steps,
+/* Runs the epoch's batches up to number `until`, or to its end, and then reads the logs. `*ended`
+ * is false if `interrupt` came first. A latched fault is an error. */
+MUST_CHECK Status pass_execute(Pass *pass, Instance *instance, int64_t until,
                                const atomic_bool *interrupt, bool *ended);
 
 #endif

@@ -316,6 +316,7 @@ Status step_build(Model *model, ModelUse use, Graph *g, const Batch *batch, Aren
                   Step *step) {
     Status status = OK;
     Problems problems = {.arena = arena};
+    if (batch->weight_count) return INVALID("sample_weight and class_weight are not supported");
     TRY(graph_take_status(g));
     const Tensor *outputs = build(model, use, g, batch, &problems, step);
     TRY(problems_status(&problems));

@@ -13,6 +13,9 @@ typedef struct {
 typedef struct {
     const NamedValue *x, *y;
     int x_count, y_count;
+    /* Of samples or of time steps. One without a name is for every output. */
+    const NamedValue *weights;
+    int weight_count;
     Value *rows; /* I32 (batch size): the number of each row in the dataset */
     /* With `given` cuts, the batch has what the frozen layers would make. */
     Cuts cuts;

@@ -47,7 +47,7 @@ Status recipe_from_json(const char *text, Arena *arena, Recipe *recipe) {
     TRY(copy_text(json_object_get(json, "data"), arena, &recipe->data[DATA_MAIN].file));
     TRY(copy_text(json_object_get(json, "validation_data"), arena,
                   &recipe->data[DATA_VALIDATION].file));
-    TRY(job_options_from_json(json_object_get(json, "options"), &recipe->options));
+    TRY(job_options_from_json(json_object_get(json, "options"), arena, &recipe->options));
     if (!recipe->model.file || !recipe->data[DATA_MAIN].file)
         status = status_new(STATUS_DATA_LOSS, "the job's stored description is damaged");
 done:

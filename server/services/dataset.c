@@ -51,6 +51,8 @@ static Status end_upload(RpcCall *call) {
     info.create_time = &now;
     TRY(columns_to_specs(state->dataset.x, rpc_scratch(call), &info.x, &info.n_x));
     TRY(columns_to_specs(state->dataset.y, rpc_scratch(call), &info.y, &info.n_y));
+    TRY(columns_to_specs(state->dataset.sample_weight, rpc_scratch(call), &info.sample_weight,
+                         &info.n_sample_weight));
     TRY(upload_store(call, &state->upload, TABLE_DATASETS, &info.base, (void *)&response.dataset));
     TRY(rpc_send(call, &response.base));
 done:

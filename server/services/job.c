@@ -1,5 +1,6 @@
 /* fitd.v1.JobService */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "server/services/requests.h"
 
@@ -28,6 +29,32 @@ done:
     return status;
 }
 
+static int compare_numbers(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static Status take_lists(const Fitd__V1__FitRequest *request, Arena *arena, JobOptions *options) {
+    const size_t epoch_count = request->n_validation_epochs, class_count = request->n_class_weight;
+    if (epoch_count > MAX_NUMBERS || class_count > MAX_NUMBERS)
+        return INVALID("validation_epochs and class_weight may each have %d entries", MAX_NUMBERS);
+    double *epochs = ARENA_NEW(arena, double, epoch_count);
+    double *pairs = ARENA_NEW(arena, double, 2 * class_count);
+    if (!epochs || !pairs) return status_out_of_memory();
+    for (size_t i = 0; i < epoch_count; i++) epochs[i] = (double)request->validation_epochs[i];
+    for (size_t i = 0; i < class_count; i++) {
+        pairs[2 * i] = request->class_weight[i]->key;
+        pairs[2 * i + 1] = request->class_weight[i]->value;
+    }
+    /* A map comes in any order, and the same options should find the same plan. */
+    qsort(pairs, class_count, 2 * sizeof *pairs, compare_numbers);
+    for (size_t i = 1; i < class_count; i++)
+        if (pairs[2 * i] == pairs[2 * i - 2])
+            return INVALID("class_weight has class %.0f twice", pairs[2 * i]);
+    options->validation_epochs = (Numbers){epochs, (int)epoch_count};
+    options->class_weight = (Numbers){pairs, 2 * (int)class_count};
+    return OK;
+}
+
 static Status submit_fit(RpcCall *call, const Fitd__V1__FitRequest *request, Fitd__V1__Job **job,
                          Journal **journal) {
     Status status = OK;
@@ -37,10 +64,15 @@ static Status submit_fit(RpcCall *call, const Fitd__V1__FitRequest *request, Fit
             .batch_size = request->batch_size,
             .validation_batch_size = request->validation_batch_size,
             .epochs = request->epochs,
+            .initial_epoch = request->initial_epoch,
+            .steps = request->steps_per_epoch,
+            .validation_steps = request->validation_steps,
+            .validation_freq = request->validation_freq,
             .shuffle = !request->shuffle_option_case || request->shuffle,
             .cache_frozen = !request->cache_frozen_option_case || request->cache_frozen,
             .validation_split = request->validation_split,
         }};
+    TRY(take_lists(request, rpc_scratch(call), &recipe.options));
     TRY(request_model(call, request->model, request->compile, &recipe));
     TRY(request_data(call, "data", request->data, &recipe.data[DATA_MAIN]));
     if (request->validation_data)
@@ -54,7 +86,9 @@ done:
 static Status submit_evaluation(RpcCall *call, const Fitd__V1__EvaluateRequest *request,
                                 Fitd__V1__Job **job, Journal **journal) {
     Status status = OK;
-    Recipe recipe = {.options = {.use = USE_EVALUATE, .batch_size = request->batch_size}};
+    Recipe recipe = {.options = {.use = USE_EVALUATE,
+                                 .batch_size = request->batch_size,
+                                 .steps = request->steps}};
     TRY(request_model(call, request->model, request->compile, &recipe));
     TRY(request_data(call, "data", request->data, &recipe.data[DATA_MAIN]));
     TRY(submit(call, &recipe, request->execution, job, journal));

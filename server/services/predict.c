@@ -80,10 +80,11 @@ static void release_prediction(RpcCall *call) {
 }
 
 static Status start_prediction(RpcCall *call, const Fitd__V1__ModelSource *model,
-                               const Fitd__V1__DataSource *data, int64_t batch_size) {
+                               const Fitd__V1__DataSource *data, int64_t batch_size,
+                               int64_t steps) {
     Status status = OK;
     PredictCall *state = rpc_state(call);
-    Recipe recipe = {.options = {.use = USE_PREDICT, .batch_size = batch_size}};
+    Recipe recipe = {.options = {.use = USE_PREDICT, .batch_size = batch_size, .steps = steps}};
     TRY(job_options_check(&recipe.options));
     TRY(request_model(call, model, NULL, &recipe));
     TRY(request_data(call, "data", data, &recipe.data[DATA_MAIN]));
@@ -115,7 +116,8 @@ static Status predict(RpcCall *call, const void *message) {
     const Fitd__V1__PredictRequest *request = message;
     PredictCall *state = rpc_state(call);
     state->as_values = request->as_values;
-    return start_prediction(call, request->model, request->data, request->batch_size);
+    return start_prediction(call, request->model, request->data, request->batch_size,
+                            request->steps);
 }
 
 static Status send_all(RpcCall *call) {
@@ -141,7 +143,8 @@ done:
 
 static Status stream_predictions(RpcCall *call, const void *message) {
     const Fitd__V1__StreamPredictionsRequest *request = message;
-    return start_prediction(call, request->model, request->data, request->batch_size);
+    return start_prediction(call, request->model, request->data, request->batch_size,
+                            request->steps);
 }
 
 static Status send_chunk(RpcCall *call) {

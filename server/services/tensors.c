@@ -53,30 +53,30 @@ static Status describe(const char *name, Fitd__V1__DataType dtype, const int64_t
     return allocated(tensor->name);
 }
 
-static Status make_tensors(size_t x, size_t y, Arena *arena, Dataset *dataset, HostTensor **made) {
-    if (x + y > DATASET_MAX_TENSORS)
-        return INVALID("there are %zu tensors, and the limit is %d", x + y, DATASET_MAX_TENSORS);
-    *made = ARENA_NEW(arena, HostTensor, x + y);
-    if (*made) *dataset = (Dataset){.x = {*made, (int)x}, .y = {*made + x, (int)y}};
+/* The tensors are one array, in the order of `dataset_tensor`. */
+static Status make_tensors(size_t x, size_t y, size_t weights, Arena *arena, Dataset *dataset,
+                           HostTensor **made) {
+    const size_t count = x + y + weights;
+    if (count > DATASET_MAX_TENSORS)
+        return INVALID("there are %zu tensors, and the limit is %d", count, DATASET_MAX_TENSORS);
+    *made = ARENA_NEW(arena, HostTensor, count);
+    if (*made)
+        *dataset = (Dataset){.x = {*made, (int)x},
+                             .y = {*made + x, (int)y},
+                             .sample_weight = {*made + x + y, (int)weights}};
     return allocated(*made);
-}
-
-/* Names the tensor, counting through x and then y. */
-static Status in_tensor(Status status, size_t index, size_t x) {
-    return status_context(status, "%c[%zu]", index < x ? 'x' : 'y', index < x ? index : index - x);
 }
 
 Status dataset_from_specs(const Fitd__V1__RawTensors *message, Arena *arena, Dataset *dataset,
                           int64_t *bytes) {
     Status status = OK;
     HostTensor *tensors = NULL;
-    size_t x = message->n_x;
-    TRY(make_tensors(x, message->n_y, arena, dataset, &tensors));
-    for (size_t i = 0; i < x + message->n_y; i++) {
-        const Fitd__V1__TensorSpec *spec = i < x ? message->x[i] : message->y[i - x];
-        TRY(in_tensor(
-            describe(spec->name, spec->dtype, spec->shape, spec->n_shape, arena, &tensors[i]), i,
-            x));
+    TRY(make_tensors(message->n_x, message->n_y, message->n_sample_weight, arena, dataset,
+                     &tensors));
+    for (int i = 0; i < dataset_tensor_count(dataset); i++) {
+        const Fitd__V1__TensorSpec *spec = MESSAGE_TENSOR(message, (size_t)i);
+        status = describe(spec->name, spec->dtype, spec->shape, spec->n_shape, arena, &tensors[i]);
+        TRY(dataset_tensor_context(status, dataset, i));
     }
     TRY(dataset_check(dataset, bytes));
 done:
@@ -116,19 +116,20 @@ static Status take_elements(const Fitd__V1__Tensor *message, Arena *arena, HostT
 Status dataset_from_tensors(const Fitd__V1__Tensors *message, Arena *arena, const Dataset **made) {
     Status status = OK;
     HostTensor *tensors = NULL;
-    size_t x = message->n_x;
     int64_t bytes;
     Dataset *dataset = ARENA_NEW(arena, Dataset, 1);
     TRY(allocated(dataset));
-    TRY(make_tensors(x, message->n_y, arena, dataset, &tensors));
-    for (size_t i = 0; i < x + message->n_y; i++) {
-        const Fitd__V1__Tensor *t = i < x ? message->x[i] : message->y[i - x];
-        TRY(in_tensor(describe(t->name, t->dtype, t->shape, t->n_shape, arena, &tensors[i]), i, x));
+    TRY(make_tensors(message->n_x, message->n_y, message->n_sample_weight, arena, dataset,
+                     &tensors));
+    for (int i = 0; i < dataset_tensor_count(dataset); i++) {
+        const Fitd__V1__Tensor *t = MESSAGE_TENSOR(message, (size_t)i);
+        status = describe(t->name, t->dtype, t->shape, t->n_shape, arena, &tensors[i]);
+        TRY(dataset_tensor_context(status, dataset, i));
     }
     TRY(dataset_check(dataset, &bytes));
-    for (size_t i = 0; i < x + message->n_y; i++) {
-        const Fitd__V1__Tensor *t = i < x ? message->x[i] : message->y[i - x];
-        TRY(in_tensor(take_elements(t, arena, &tensors[i]), i, x));
+    for (int i = 0; i < dataset_tensor_count(dataset); i++) {
+        status = take_elements(MESSAGE_TENSOR(message, (size_t)i), arena, &tensors[i]);
+        TRY(dataset_tensor_context(status, dataset, i));
     }
     *made = dataset;
 done:

@@ -18,4 +18,10 @@ MUST_CHECK Status columns_to_specs(Columns columns, Arena *arena, Fitd__V1__Tens
 MUST_CHECK Status columns_to_tensors(Columns columns, bool as_values, Arena *arena,
                                      Fitd__V1__Tensor ***tensors, size_t *count);
 
+/* Counts through a Tensors or a RawTensors as `dataset_tensor` does. */
+#define MESSAGE_TENSOR(m, i)                                                                       \
+    ((i) < (m)->n_x              ? (m)->x[i]                                                       \
+     : (i) < (m)->n_x + (m)->n_y ? (m)->y[(i) - (m)->n_x]                                          \
+                                 : (m)->sample_weight[(i) - (m)->n_x - (m)->n_y])
+
 #endif

@@ -186,14 +186,16 @@ def test_a_calls_own_uploads_expire_unless_someone_keeps_them(start_server, tmp_
     ("options", "code", "message"),
     [
         ({"callbacks": [object()]}, "UNIMPLEMENTED", "callbacks"),
-        ({"class_weight": {0: 2.0}}, "UNIMPLEMENTED", "class_weight"),
-        ({"sample_weight": np.ones(50)}, "UNIMPLEMENTED", "sample_weight"),
-        ({"validation_data": (X, Y, np.ones(50))}, "UNIMPLEMENTED", "sample_weight"),
-        ({"initial_epoch": 1}, "UNIMPLEMENTED", "initial_epoch"),
-        ({"steps_per_epoch": 1}, "UNIMPLEMENTED", "steps_per_epoch"),
-        ({"validation_steps": 1}, "UNIMPLEMENTED", "validation_steps"),
-        ({"validation_freq": 2}, "UNIMPLEMENTED", "validation_freq"),
-        ({"shuffle": "batch"}, "UNIMPLEMENTED", "shuffle"),
+        ({"class_weight": {"cat": 2.0}}, "INVALID_ARGUMENT", "class_weight"),
+        ({"class_weight": {0: np.nan}}, "INVALID_ARGUMENT", "class 0 the weight nan"),
+        ({"class_weight": {0: 2}, "sample_weight": np.ones(50)}, "INVALID_ARGUMENT", "not both"),
+        ({"sample_weight": np.ones(49)}, "INVALID_ARGUMENT", "sample_weight has 49 rows"),
+        ({"validation_data": (X, Y, np.ones(5))}, "INVALID_ARGUMENT", "sample_weight has 5 rows"),
+        ({"initial_epoch": -1}, "INVALID_ARGUMENT", "initial_epoch"),
+        ({"steps_per_epoch": 0}, "INVALID_ARGUMENT", "steps_per_epoch"),
+        ({"validation_steps": 2**40}, "INVALID_ARGUMENT", "validation_steps"),
+        ({"validation_freq": [0]}, "INVALID_ARGUMENT", "validation_freq"),
+        ({"shuffle": "rows"}, "INVALID_ARGUMENT", "shuffle"),
         ({"x": iter([X])}, "UNIMPLEMENTED", "list_iterator"),
         ({"epochs": 0}, "INVALID_ARGUMENT", "epochs"),
         ({"batch_size": 1.5}, "INVALID_ARGUMENT", "batch_size"),
@@ -221,8 +223,8 @@ def test_no_call_ignores_an_argument(client):
     defaults = {"callbacks": [], "class_weight": None, "initial_epoch": 0, "validation_freq": 1}
     assert client.fit(dense_config(), X, Y, **defaults).epoch == [0]
     for call in (client.evaluate, client.predict):
-        with pytest.raises(fitd.Error, match="steps is not supported"):
-            call(dense_config(), X, steps=1)
+        with pytest.raises(fitd.Error, match="steps must be at least 1"):
+            call(dense_config(), X, steps=0)
     for call in (client.fit, client.submit, client.evaluate, client.predict):
         with pytest.raises(TypeError, match="epocs"):
             call(dense_config(), X, epocs=1)

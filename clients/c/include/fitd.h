@@ -8,7 +8,7 @@
  *   added at the end, and 0 always means the default.
  * - A struct that the library returns may grow at its end too, so never make one. Its strings are
  *   never NULL, and one fitd_free releases it with all that it points to.
- * - An enum may gain values. fitd_tensor and fitd_metric never change. */
+ * - An enum may gain values. fitd_tensor, fitd_metric and fitd_class_weight never change. */
 #ifndef FITD_H
 #define FITD_H
 
@@ -118,6 +118,8 @@ typedef struct {
     size_t x_count;
     const fitd_tensor *y;
     size_t y_count;
+    const fitd_tensor *sample_weight; /* one for each of y, or an unnamed one for all */
+    size_t sample_weight_count;
 } fitd_data;
 
 #define FITD_DATA(...) ((fitd_data){.size = sizeof(fitd_data), __VA_ARGS__})
@@ -141,6 +143,8 @@ typedef struct {
     size_t y_count;
     int64_t size_bytes;
     double create_time;
+    const fitd_tensor *sample_weight;
+    size_t sample_weight_count;
 } fitd_dataset;
 
 typedef struct {
@@ -172,8 +176,9 @@ FITD_CALL fitd_error *fitd_list_datasets(fitd_client *client, size_t limit,
                                          fitd_dataset_list **list);
 FITD_CALL fitd_error *fitd_delete_dataset(fitd_client *client, const char *id);
 
-/* For a dataset that is not in memory: describe it, then write the elements of each tensor of x and
- * then of y, in pieces of any size. An upload that is destroyed unfinished stores nothing. */
+/* For a dataset that is not in memory: describe it, then write the elements of each tensor of x, y
+ * and sample_weight, in pieces of any size. An upload that is destroyed unfinished stores nothing.
+ */
 typedef struct fitd_upload fitd_upload;
 
 FITD_CALL fitd_error *fitd_upload_create(fitd_client *client, const fitd_data *description,
@@ -183,6 +188,11 @@ FITD_CALL fitd_error *fitd_upload_finish(fitd_upload *upload, fitd_dataset **dat
 FITD_API void fitd_upload_destroy(fitd_upload *upload);
 
 /* Requests */
+
+typedef struct {
+    int32_t label;
+    double weight;
+} fitd_class_weight;
 
 /* What to fit, evaluate, predict or check. Setting a field that the call has no use for is an
  * error. api/fitd/v1 gives each field's meaning and default. */
@@ -215,6 +225,16 @@ typedef struct {
     int64_t steps_per_execution;
     int64_t unrolled_steps_per_execution;
     int64_t threads;
+    /* For an evaluation or a prediction. */
+    int64_t steps;
+    /* For a fit. */
+    int64_t initial_epoch;
+    int64_t steps_per_epoch;
+    int64_t validation_steps;
+    int64_t validation_freq;
+    const int64_t *validation_epochs; /* ends with 0 */
+    const fitd_class_weight *class_weight;
+    size_t class_weight_count;
 } fitd_request;
 
 #define FITD_REQUEST(...) ((fitd_request){.size = sizeof(fitd_request), __VA_ARGS__})

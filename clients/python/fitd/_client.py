@@ -39,10 +39,8 @@ def _validation_data(value: Any) -> Data | None:
     if not isinstance(value, list | tuple):
         return Data(value)
     if len(value) not in (2, 3):
-        raise invalid("validation_data must be (x, y) or an uploaded dataset")
-    if len(value) == 3 and value[2] is not None:
-        raise unsupported("a sample_weight in validation_data")
-    return Data(value[0], value[1])
+        raise invalid("validation_data must be (x, y), (x, y, sample_weight) or a dataset")
+    return Data(*value)
 
 
 def _wait_or_cancel(job: Job) -> History:
@@ -102,26 +100,9 @@ class Client:
         """`fit` without waiting. The job's `wait` does the rest."""
         _options.check_names(options, FitOptions)
         Progress(verbose)
-        shuffle = options.get("shuffle", True)
-        if shuffle not in (True, False):
-            raise unsupported(f"shuffle={shuffle!r}")
-        data, validation = Data(x, y), _validation_data(options.get("validation_data"))
-        # Keras lets validation_data override validation_split.
-        split = 0.0 if validation else options.get("validation_split") or 0.0
-        if not 0 <= split < 1:
-            raise invalid(f"validation_split must be at least 0 and below 1, not {split}")
-        request = job_pb2.FitRequest(
-            compile=_options.compile_options(options),
-            batch_size=whole_number("batch_size", batch_size),
-            epochs=whole_number("epochs", epochs),
-            shuffle=bool(shuffle),
-            cache_frozen=bool(options.get("cache_frozen", True)),
-            validation_split=split,
-            validation_batch_size=whole_number(
-                "validation_batch_size", options.get("validation_batch_size")
-            ),
-            execution=_options.execution_options(model, options),
-        )
+        request = _options.fit_request(model, batch_size, epochs, options)
+        data = Data(x, y, options.get("sample_weight"))
+        validation = _validation_data(options.get("validation_data"))
         in_place = model if _keras.is_model(model) else None
         if in_place is not None:
             self._check_in_place(model, options)
@@ -149,8 +130,9 @@ class Client:
         """Keras's `evaluate`: the loss, a list of the loss and the metrics, or a dict of them."""
         _options.check_names(options, EvaluateOptions)
         Progress(verbose)
-        data = Data(x, y)
+        data = Data(x, y, options.get("sample_weight"))
         request = job_pb2.EvaluateRequest(
+            steps=whole_number("steps", options.get("steps")),
             compile=_options.compile_options(options),
             batch_size=whole_number("batch_size", batch_size),
             execution=_options.execution_options(model, options),
@@ -180,11 +162,12 @@ class Client:
         progress = Progress(verbose)
         data = Data(x)
         rows = whole_number("batch_size", batch_size)
+        steps = whole_number("steps", options.get("steps"))
         sent = self._send_model(model, data)
         if data.needs_upload:
             self._check_before_upload(sent, None, training=False)
         request = predict_pb2.StreamPredictionsRequest(
-            model=sent.source, data=data.send(self._connection), batch_size=rows
+            model=sent.source, data=data.send(self._connection), batch_size=rows, steps=steps
         )
         return sent.nest_outputs(self._stream_predictions(request, progress))
 
@@ -199,9 +182,9 @@ class Client:
                 problems.append(Problem("", "optimizer", error.message))
         return problems
 
-    def upload(self, x: Any, y: Any = None) -> Dataset:
+    def upload(self, x: Any, y: Any = None, sample_weight: Any = None) -> Dataset:
         """Stores arrays on the server, for any number of calls, until they are deleted."""
-        data = Data(x, y)
+        data = Data(x, y, sample_weight)
         return data.stored or data.upload(self._connection, temporary=False)
 
     def dataset(self, dataset_id: str) -> Dataset:

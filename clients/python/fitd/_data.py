@@ -80,6 +80,16 @@ def _named_arrays(value: Any, what: str) -> NamedArrays:
     return [("", _array(value, what))]
 
 
+def _weights(value: Any, rows: int) -> NamedArrays:
+    """An output whose weights are None counts each row once."""
+    ones = np.broadcast_to(np.float32(1), rows)
+    if isinstance(value, Mapping):
+        value = {key: ones if part is None else part for key, part in value.items()}
+    elif isinstance(value, list | tuple):
+        value = [ones if part is None else part for part in value]
+    return _named_arrays(value, "sample_weight")
+
+
 def _spec(name: str, array: Array) -> tensor_pb2.TensorSpec:
     return tensor_pb2.TensorSpec(name=name, dtype=_DATA_TYPES[array.dtype.name], shape=array.shape)
 
@@ -100,12 +110,14 @@ def _tensor(name: str, array: Array) -> tensor_pb2.Tensor:
 
 
 class Data:
-    """A call's `x` and `y`, checked but not yet sent."""
+    """A call's `x`, `y` and `sample_weight`, checked but not yet sent."""
 
-    def __init__(self, x: Any, y: Any = None) -> None:
+    def __init__(self, x: Any, y: Any = None, sample_weight: Any = None) -> None:
         self.stored = x if isinstance(x, Dataset) else None
         if self.stored and y is not None:
             raise invalid("y must be left out when x is an uploaded dataset")
+        if self.stored and sample_weight is not None:
+            raise invalid("an uploaded dataset has its own sample_weight: give it to upload()")
         self.x = [] if self.stored else _named_arrays(x, "x")
         self.y = _named_arrays(y, "y")
         if not self.stored and not self.x:
@@ -113,10 +125,14 @@ class Data:
         if len({len(array) for _, array in self.x + self.y}) > 1:
             x_rows, y_rows = (", ".join(str(len(a)) for _, a in part) for part in (self.x, self.y))
             raise invalid(f"the arrays differ in rows: x has {x_rows} and y has {y_rows or 'none'}")
+        rows = self.stored.rows if self.stored else len(self.x[0][1])
+        self.weights = _weights(sample_weight, rows)
+        if wrong := [len(array) for _, array in self.weights if len(array) != rows]:
+            raise invalid(f"sample_weight has {wrong[0]} rows, and x has {rows}")
 
     @property
     def needs_upload(self) -> bool:
-        return sum(array.nbytes for _, array in self.x + self.y) > CHUNK_BYTES
+        return sum(array.nbytes for _, array in self.x + self.y + self.weights) > CHUNK_BYTES
 
     @property
     def input_shapes(self) -> Any:
@@ -135,11 +151,13 @@ class Data:
     def upload(self, connection: Connection, *, temporary: bool) -> Dataset:
         def requests() -> Iterator[dataset_pb2.UploadDatasetRequest]:
             raw = dataset_pb2.RawTensors(
-                x=[_spec(*named) for named in self.x], y=[_spec(*named) for named in self.y]
+                x=[_spec(*named) for named in self.x],
+                y=[_spec(*named) for named in self.y],
+                sample_weight=[_spec(*named) for named in self.weights],
             )
             header = dataset_pb2.DatasetHeader(raw=raw)
             yield dataset_pb2.UploadDatasetRequest(header=header, temporary=temporary)
-            for _, array in self.x + self.y:
+            for _, array in self.x + self.y + self.weights:
                 for chunk in _chunks(array):
                     yield dataset_pb2.UploadDatasetRequest(chunk=chunk)
 
@@ -153,6 +171,8 @@ class Data:
             # Only the server can tell when it may go: other callers may hold the same id.
             return dataset_pb2.DataSource(dataset_id=self.upload(connection, temporary=True).id)
         tensors = dataset_pb2.Tensors(
-            x=[_tensor(*named) for named in self.x], y=[_tensor(*named) for named in self.y]
+            x=[_tensor(*named) for named in self.x],
+            y=[_tensor(*named) for named in self.y],
+            sample_weight=[_tensor(*named) for named in self.weights],
         )
         return dataset_pb2.DataSource(tensors=tensors)

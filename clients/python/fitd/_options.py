@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
 
 from fitd import _keras
 from fitd._rpc import invalid, unsupported
@@ -28,40 +28,33 @@ class RunOptions(CompileOptions, total=False):
 
 
 class PredictOptions(TypedDict, total=False):
-    steps: None
+    steps: int | None
     callbacks: Sequence[Any] | None
 
 
 class EvaluateOptions(RunOptions, PredictOptions, total=False):
-    sample_weight: None
+    sample_weight: Any
 
 
 class FitOptions(RunOptions, total=False):
     validation_split: float
     validation_data: Any
     validation_batch_size: int | None
-    shuffle: bool
+    shuffle: bool | Literal["batch"]
     sparse_adam: bool
     cache_frozen: bool
     callbacks: Sequence[Any] | None
-    class_weight: None
-    sample_weight: None
+    class_weight: Mapping[int, float] | None
+    sample_weight: Any
     initial_epoch: int
-    steps_per_epoch: None
-    validation_steps: None
-    validation_freq: int
+    steps_per_epoch: int | None
+    validation_steps: int | None
+    validation_freq: int | Iterable[int]
 
 
 # Keras's arguments that the server cannot honour, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "callbacks": (None, [], ()),
-    "class_weight": (None,),
-    "initial_epoch": (0,),
-    "sample_weight": (None,),
-    "steps": (None,),
-    "steps_per_epoch": (None,),
-    "validation_freq": (1,),
-    "validation_steps": (None,),
 }
 
 
@@ -85,6 +78,52 @@ def whole_number(name: str, value: Any, least: int = 1, bits: int = 63) -> int:
     if not least <= number < 1 << bits:
         raise invalid(f"{name} must be at least {least} and below 2**{bits}, not {number}")
     return number
+
+
+def _class_weight(value: Any) -> dict[int, float]:
+    if value is None:
+        return {}
+    try:
+        weights = {int(key): float(weight) for key, weight in value.items()}
+        if all(key in value and abs(key) < 1 << 31 for key in weights):
+            return weights
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        pass
+    raise invalid(f"class_weight must map the classes' numbers to weights, not {value!r}")
+
+
+def fit_request(
+    model: Any, batch_size: int | None, epochs: int, options: Mapping[str, Any]
+) -> job_pb2.FitRequest:
+    """Without its model, its data and its callbacks."""
+    shuffle = options.get("shuffle", True)
+    if shuffle not in (True, False, "batch"):
+        raise invalid(f'shuffle must be True, False or "batch", not {shuffle!r}')
+    # Keras lets validation_data override validation_split.
+    split = options.get("validation_split") if options.get("validation_data") is None else None
+    if split and not 0 <= split < 1:
+        raise invalid(f"validation_split must be at least 0 and below 1, not {split}")
+    request = job_pb2.FitRequest(
+        compile=compile_options(options),
+        batch_size=whole_number("batch_size", batch_size),
+        epochs=whole_number("epochs", epochs),
+        initial_epoch=whole_number("initial_epoch", options.get("initial_epoch"), least=0),
+        # "batch" only reorders the rows within each batch, which changes no result.
+        shuffle=shuffle not in (False, "batch"),
+        cache_frozen=bool(options.get("cache_frozen", True)),
+        class_weight=_class_weight(options.get("class_weight")),
+        validation_split=split,
+        execution=execution_options(model, options),
+    )
+    for name in ("steps_per_epoch", "validation_steps", "validation_batch_size"):
+        setattr(request, name, whole_number(name, options.get(name)))
+    frequency = options.get("validation_freq")
+    if isinstance(frequency, Iterable):
+        listed = [whole_number("validation_freq", epoch) for epoch in frequency]
+        request.validation_epochs.extend(listed or [request.epochs + 2])  # That one never comes.
+    else:
+        request.validation_freq = whole_number("validation_freq", frequency)
+    return request
 
 
 def compile_options(options: Mapping[str, Any]) -> model_pb2.CompileOptions:
