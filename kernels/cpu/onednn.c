@@ -343,7 +343,7 @@ static Status reorder_filter(Stream *stream, const Call *call) {
     return execute(stream, &prepared->reorder, &((const Bound *)call->bound)->reorder);
 }
 
-/* oneDNN's own ReLU turns a NaN into 0, which would hide bad data and a diverged model. */
+/* oneDNN's own ReLU need not keep a NaN, and losing one would hide a diverged model. */
 static void activate(const void *context, Part part) {
     const Call *call = context;
     const float cap = ((const Prepared *)call->kernel->prepared)->relu_cap;
