@@ -112,7 +112,7 @@ static void add_programs(CaseList *list) {
     c = case_map(list, "longest program", FN_LOAD, y);
     c->tolerance = 1e-5;
     c->attributes.program.count = MAX_INSTRUCTIONS;
-    for (uint8_t i = 0; i < MAX_INSTRUCTIONS; i++) {
+    for (int i = 0; i < MAX_INSTRUCTIONS; i++) {
         Instruction *instruction = &c->attributes.program.code[i];
         if (i < MAX_PROGRAM_INPUTS) {
             case_operand(&c->inputs, (Layout){DTYPE_F32, shape, {i & 1 ? 0 : 23, !(i & 2)}},

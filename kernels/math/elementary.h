@@ -93,7 +93,7 @@ MATH_INLINE float math_log(float x) {
     const float series = z * (2.0f / 3 + z * (2.0f / 5 + z * (2.0f / 7 + z * (2.0f / 9))));
     const float y = n * MATH_LN2_HEAD + (f + (n * MATH_LN2_TAIL - s * (f - series)));
     const float edge = x == 0 ? -INFINITY : x < 0 ? NAN : x;
-    return (x > 0) & (x < INFINITY) ? y : edge;
+    return ((x > 0) & (x < INFINITY)) ? y : edge;
 }
 
 MATH_INLINE float math_log1p(float x) {

@@ -31,7 +31,7 @@ static void transpose(Lane *to, int64_t to_stride, const Lane *from, int64_t fro
 void matrix_copy(void *to, int64_t to_stride, Matrix from, int64_t rows, int64_t columns) {
     const int64_t step = from.column_stride, whole = columns / LANES * LANES;
     const int rest = (int)(columns - whole);
-    if (from.row_stride == 1 && step != 0 && step != 1 && rows >= LANES / 4) {
+    if (from.row_stride == 1 && step != 0 && step != 1 && 4 * rows >= LANES) {
         transpose(to, to_stride, from.first, step, rows, columns);
         return;
     }

@@ -12,20 +12,6 @@ static Status prepare(Stream *stream, Kernel *kernel) {
     return OK;
 }
 
-static void store_tile(const Cursor *cursor, Lane *y, const Lane *tile) {
-    const int64_t down = cursor->tiling->rows.strides[0];
-    const int64_t across = cursor->tiling->columns.strides[0];
-    const int rows = cursor->rows, columns = cursor->columns;
-    if (across == 1) {
-        matrix_copy(y, down, (Matrix){tile, columns, 1}, rows, columns);
-    } else if (down == 1) {
-        matrix_copy(y, across, (Matrix){tile, 1, columns}, columns, rows);
-    } else {
-        for (int r = 0; r < rows; r++)
-            for (int c = 0; c < columns; c++) y[r * down + c * across] = *tile++;
-    }
-}
-
 static void map_part(const void *context, Part part) {
     const Call *call = context;
     const Tiling *tiling = call->kernel->prepared;
@@ -36,7 +22,9 @@ static void map_part(const void *context, Part part) {
         Lane *y = (Lane *)call->outputs[0] + cursor.offsets[0];
         Lane *offer = cursor_is_dense(&cursor, 0) ? y : NULL;
         const Lane *result = cursor_evaluate(&cursor, offer);
-        if (result != offer) store_tile(&cursor, y, result);
+        if (result != offer)
+            tile_store(y, tiling->rows.strides[0], tiling->columns.strides[0], result, cursor.rows,
+                       cursor.columns);
     }
 }
 

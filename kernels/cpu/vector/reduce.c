@@ -140,10 +140,11 @@ static void reduce_tiles(const Reduction *r, const ReduceAttributes *with, Curso
     const bool argmax = with->kind == REDUCE_ARGMAX;
     _Alignas(64) Lane totals[TILE], places[TILE];
     y += cursor->offsets[0];
-    for (int i = 0; i < rows * columns; i += LANES) {
-        vec_store(totals + i, (Vec)vec_splat_int(r->folder.identity.i));
-        vec_store(places + i, (Vec){0});
-    }
+    int filled = 0;
+    do {
+        vec_store(totals + filled, (Vec)vec_splat_int(r->folder.identity.i));
+    } while ((filled += LANES) < rows * columns);
+    if (argmax) memset(places, 0, sizeof places);
     if (accumulate) matrix_copy(totals, columns, (Matrix){y, down, across}, rows, columns);
     for (int64_t i = 0; i < tiles; i++, cursor_next(cursor)) {
         const Lane *tile = cursor_evaluate(cursor, NULL);
@@ -152,9 +153,7 @@ static void reduce_tiles(const Reduction *r, const ReduceAttributes *with, Curso
         else
             r->folder.fold(totals, tile, cursor->rows, cursor->columns, r->down, r->across);
     }
-    const Lane *result = argmax ? places : totals;
-    for (int row = 0; row < rows; row++)
-        for (int c = 0; c < columns; c++) y[row * down + c * across] = *result++;
+    tile_store(y, down, across, argmax ? places : totals, rows, columns);
 }
 
 static void reduce_part(const void *context, Part part) {

@@ -219,3 +219,15 @@ const Lane *cursor_evaluate(Cursor *c, Lane *offer) {
     }
     return c->values[last];
 }
+
+void tile_store(Lane *y, int64_t down, int64_t across, const Lane *tile, int rows, int columns) {
+    if (across == 1) {
+        matrix_copy(y, down, (Matrix){tile, columns, 1}, rows, columns);
+    } else if (down == 1) {
+        const int height = columns, width = rows; /* of the tile's transpose */
+        matrix_copy(y, across, (Matrix){tile, 1, columns}, height, width);
+    } else {
+        for (int r = 0; r < rows; r++)
+            for (int c = 0; c < columns; c++) y[r * down + c * across] = *tile++;
+    }
+}

@@ -56,6 +56,7 @@ typedef struct {
 } Cursor;
 
 #define tiling_init PER_ISA(tiling_init)
+#define tile_store PER_ISA(tile_store)
 #define cursor_start PER_ISA(cursor_start)
 #define cursor_next PER_ISA(cursor_next)
 #define cursor_evaluate PER_ISA(cursor_evaluate)
@@ -68,6 +69,9 @@ void cursor_next(Cursor *cursor);
 
 /* Runs the program on this tile and says where the result is. It may use `offer`, unless NULL. */
 const Lane *cursor_evaluate(Cursor *cursor, Lane *offer);
+
+/* Writes a dense tile to a place with any strides. */
+void tile_store(Lane *y, int64_t down, int64_t across, const Lane *tile, int rows, int columns);
 
 /* Whether an operand lies in this tile as it would in a register. */
 INLINE bool cursor_is_dense(const Cursor *cursor, int operand) {

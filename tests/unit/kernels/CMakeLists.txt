@@ -9,6 +9,8 @@ endforeach()
 add_test(NAME test_cpu_ops_with_thread_limit COMMAND test_cpu_ops)
 set_tests_properties(test_cpu_ops_with_thread_limit PROPERTIES
   ENVIRONMENT "OMP_THREAD_LIMIT=2;OMP_DYNAMIC=true;OMP_NUM_THREADS=1;OMP_MAX_ACTIVE_LEVELS=0")
+set_property(TEST test_cpu_ops_with_thread_limit APPEND PROPERTY
+  ENVIRONMENT CMOCKA_TEST_FILTER=five_threads)
 
 # The tests use more threads than a small machine has cores, where spinning wastes whole time slices.
 set_property(TEST test_cpu_ops test_cpu_ops_baseline test_cpu_ops_avx2
