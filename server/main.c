@@ -9,6 +9,7 @@
 #include "server/devices.h"
 #include "server/monitor/log.h"
 #include "server/services/services.h"
+#include "server/store/partial.h"
 
 enum { EXIT_USAGE = 2, HEALTH_INTERVAL_NANOSECONDS = 250 * 1000 * 1000 };
 
@@ -65,8 +66,10 @@ static Status serve(const Flags *flags, const Host *host, const Logger *logger) 
                    .nodes = (int)flags->max_nodes},
     };
     TRY(health_create(&services.health));
+    TRY(imports_create(&services.imports));
     TRY(devices_open(flags, logger, &devices));
     TRY(store_open(flags->data_dir, &services.store));
+    partials_expire(store_files(services.store), flags->temporary_ttl);
     JobsOptions jobs = {
         .store = services.store,
         .pool = {.devices = devices.items,
@@ -102,6 +105,7 @@ done:
     jobs_destroy(services.jobs);
     store_close(services.store);
     devices_close(&devices);
+    imports_destroy(services.imports);
     health_destroy(services.health);
     return status;
 }

@@ -3,6 +3,7 @@
 #ifndef ENGINE_DATA_DATASET_H
 #define ENGINE_DATA_DATASET_H
 
+#include "engine/data/options.h"
 #include "kernels/tensor.h"
 
 /* Dense, and aligned as its elements are. */
@@ -18,10 +19,31 @@ typedef struct {
     int count;
 } Columns;
 
+typedef struct {
+    const char *name, *reason;
+} Skipped;
+
+/* What the files that a dataset came from had to say. */
+typedef struct {
+    ReadOptions options; /* with class names, y is one I32 class number for each row */
+    Skipped *skipped;    /* the first of them */
+    int skipped_count;
+    int64_t skipped_total;
+    const char *paths; /* of a folder, whose rows are sorted by class: each row's, terminated */
+    int64_t path_bytes;
+} DatasetOrigin;
+
+typedef struct {
+    void *start;
+    size_t bytes;
+} Mapping;
+
 /* Every tensor has rank 1 or more, no empty axis, and `rows` as its first size. */
 typedef struct {
     int64_t rows; /* 1 to INT32_MAX */
     Columns x, y, sample_weight;
+    const DatasetOrigin *origin; /* may be NULL */
+    Mapping file; /* zeroed unless it is in a file, whose pages may be dropped and come back */
 } Dataset;
 
 #endif

@@ -122,6 +122,19 @@ static json_t *columns_to_json(Columns columns) {
     return list;
 }
 
+static json_t *with_origin(json_t *description, const DatasetOrigin *origin) {
+    if (!origin) return description;
+    json_t *skipped = json_array();
+    for (const Skipped *s = origin->skipped; s < origin->skipped + origin->skipped_count; s++)
+        skipped = appended(skipped, json_pack("[ss]", s->name, s->reason));
+    json_t *more = json_pack("{so so sI sI}", "options", read_options_to_json(&origin->options),
+                             "skipped", skipped, "skipped_total", (json_int_t)origin->skipped_total,
+                             "path_bytes", (json_int_t)origin->path_bytes);
+    if (json_object_update_new(description, more) == 0) return description;
+    json_decref(description);
+    return NULL;
+}
+
 static Status put(DatasetWriter *writer, const void *bytes, int64_t count) {
     writer->position += count;
     return writer->sink(writer->context, bytes, count);
@@ -139,6 +152,7 @@ Status dataset_writer_start(DatasetWriter *writer, const Dataset *dataset, ByteS
         json_decref(json);
         return status_out_of_memory();
     }
+    json = with_origin(json, dataset->origin);
     char *description = json_dumps(json, JSON_COMPACT);
     TRY(allocated(description));
     Header header = {.version = VERSION, .description_bytes = (uint32_t)strlen(description)};
@@ -172,6 +186,11 @@ done:
     return status;
 }
 
+Status dataset_writer_finish(DatasetWriter *writer) {
+    const DatasetOrigin *origin = writer->dataset->origin;
+    return origin && origin->paths ? put(writer, origin->paths, origin->path_bytes) : OK;
+}
+
 Status dataset_write(const Dataset *dataset, ByteSink *sink, void *context) {
     DatasetWriter writer;
     Status status = dataset_writer_start(&writer, dataset, sink, context);
@@ -179,7 +198,7 @@ Status dataset_write(const Dataset *dataset, ByteSink *sink, void *context) {
         const HostTensor *tensor = dataset_tensor(dataset, i);
         status = dataset_writer_append(&writer, tensor->data, host_tensor_bytes(tensor));
     }
-    return status;
+    return status ? status : dataset_writer_finish(&writer);
 }
 
 /* Reading */
@@ -188,10 +207,15 @@ static Status damaged(void) {
     return status_new(STATUS_DATA_LOSS, "the dataset's file is damaged");
 }
 
-/* `position` moves past each tensor. */
-static Status read_columns(DatasetFile *file, json_t *list, int64_t *position, Columns *columns) {
+typedef struct {
+    const char *bytes;
+    int64_t size, position;
+    Arena *arena;
+} Reading;
+
+static Status read_columns(Reading *file, json_t *list, Columns *columns) {
     if (!json_is_array(list) || json_array_size(list) > DATASET_MAX_TENSORS) return damaged();
-    HostTensor *tensors = ARENA_NEW(&file->arena, HostTensor, json_array_size(list));
+    HostTensor *tensors = ARENA_NEW(file->arena, HostTensor, json_array_size(list));
     if (!tensors) return status_out_of_memory();
     *columns = (Columns){tensors, (int)json_array_size(list)};
     for (int i = 0; i < columns->count; i++) {
@@ -205,35 +229,64 @@ static Status read_columns(DatasetFile *file, json_t *list, int64_t *position, C
         tensor->shape.rank = (int)json_array_size(shape);
         for (int k = 0; k < tensor->shape.rank; k++)
             tensor->shape.dims[k] = json_integer_value(json_array_get(shape, (size_t)k));
-        int64_t start = round_up(*position, ALIGNMENT), bytes;
+        int64_t start = round_up(file->position, ALIGNMENT), bytes;
         if (!shape_checked_bytes(tensor->shape, tensor->dtype, &bytes) ||
-            bytes > (int64_t)file->mapped_bytes - start)
+            bytes > file->size - start)
             return damaged();
-        *position = start + bytes;
-        tensor->data = (char *)file->mapping + start;
-        tensor->name = arena_printf(&file->arena, "%s", name);
+        file->position = start + bytes;
+        tensor->data = (char *)file->bytes + start;
+        tensor->name = arena_printf(file->arena, "%s", name);
         if (!tensor->name) return status_out_of_memory();
     }
     return OK;
 }
 
-static Status read_mapping(DatasetFile *file) {
+static Status read_origin(Reading *file, json_t *json, Dataset *dataset) {
+    const json_t *options = json_object_get(json, "options"),
+                 *list = json_object_get(json, "skipped");
+    if (!options) return OK;
+    DatasetOrigin *origin = ARENA_NEW(file->arena, DatasetOrigin, 1);
+    Skipped *skipped = ARENA_NEW(file->arena, Skipped, json_array_size(list));
+    if (!origin || !skipped) return status_out_of_memory();
+    dataset->origin = origin;
+    origin->skipped = skipped;
+    origin->skipped_total = json_integer_value(json_object_get(json, "skipped_total"));
+    for (; (size_t)origin->skipped_count < json_array_size(list); skipped++) {
+        json_t *pair = json_array_get(list, (size_t)origin->skipped_count++);
+        if (json_unpack(pair, "[ss]", &skipped->name, &skipped->reason) != 0) return damaged();
+        *skipped = (Skipped){arena_printf(file->arena, "%s", skipped->name),
+                             arena_printf(file->arena, "%s", skipped->reason)};
+        if (!skipped->name || !skipped->reason) return status_out_of_memory();
+    }
+    origin->path_bytes = json_integer_value(json_object_get(json, "path_bytes"));
+    if (origin->path_bytes != file->size - file->position) return damaged();
+    if (origin->path_bytes && file->bytes[file->size - 1]) return damaged();
+    if (origin->path_bytes) origin->paths = file->bytes + file->position;
+    file->position = file->size;
+    return read_options_from_json(options, file->arena, &origin->options);
+}
+
+Status dataset_read(const void *bytes, int64_t size, Arena *arena, Dataset *dataset) {
     Status status = OK;
-    const Header *header = file->mapping;
-    if (memcmp(header->magic, magic, sizeof header->magic) != 0) return damaged();
+    const Header *header = bytes;
+    *dataset = (Dataset){0};
+    if (size < (int64_t)sizeof *header || memcmp(header->magic, magic, sizeof header->magic) != 0)
+        return damaged();
     if (header->version != VERSION)
         return status_new(STATUS_FAILED_PRECONDITION,
                           "the dataset's file has version %" PRIu32 ", and this server reads %d",
                           header->version, VERSION);
-    if (header->description_bytes > file->mapped_bytes - sizeof *header) return damaged();
+    Reading file = {bytes, size, (int64_t)sizeof *header + header->description_bytes, arena};
+    if (file.position > size) return damaged();
     json_t *json = json_loadb((const char *)(header + 1), header->description_bytes, 0, NULL);
-    int64_t position = (int64_t)sizeof *header + header->description_bytes, bytes;
-    TRY(read_columns(file, json_object_get(json, "x"), &position, &file->dataset.x));
-    TRY(read_columns(file, json_object_get(json, "y"), &position, &file->dataset.y));
+    TRY(read_columns(&file, json_object_get(json, "x"), &dataset->x));
+    TRY(read_columns(&file, json_object_get(json, "y"), &dataset->y));
     json_t *weights = json_object_get(json, "sample_weight");
-    if (weights) TRY(read_columns(file, weights, &position, &file->dataset.sample_weight));
-    Status invalid = dataset_check(&file->dataset, &bytes);
-    if (invalid || position != (int64_t)file->mapped_bytes) status = damaged();
+    if (weights) TRY(read_columns(&file, weights, &dataset->sample_weight));
+    TRY(read_origin(&file, json, dataset));
+    int64_t total;
+    Status invalid = dataset_check(dataset, &total);
+    if (invalid || file.position != size) status = damaged();
     status_free(invalid);
 done:
     json_decref(json);
@@ -254,7 +307,8 @@ Status dataset_file_open(const char *path, DatasetFile **opened) {
     if (mapping == MAP_FAILED) TRY(status_from_errno("cannot map the dataset"));
     file->mapping = mapping;
     file->mapped_bytes = (size_t)info.st_size;
-    TRY(read_mapping(file));
+    TRY(dataset_read(mapping, info.st_size, &file->arena, &file->dataset));
+    file->dataset.file = (Mapping){mapping, file->mapped_bytes};
     *opened = file;
     file = NULL;
 done:

@@ -6,7 +6,9 @@
  *     JSON      {"x":[{"name":"","dtype":"uint8","shape":[60000,28,28]}],"y":[...]}, and
  *               likewise "sample_weight" if there is any
  *     tensors   in that order, each row-major and little-endian, at the next multiple of 256 bytes
+ *     paths     a folder's, each with a zero byte after it
  *
+ * With an origin, the JSON also has "options", "skipped", "skipped_total" and "path_bytes".
  * The same dataset always gives the same bytes. */
 #ifndef ENGINE_DATA_FILE_H
 #define ENGINE_DATA_FILE_H
@@ -47,9 +49,13 @@ MUST_CHECK Status dataset_writer_start(DatasetWriter *writer, const Dataset *dat
                                        ByteSink *sink, void *context);
 /* Takes the elements of all tensors in order, in pieces of any size, up to their total. */
 MUST_CHECK Status dataset_writer_append(DatasetWriter *writer, const void *bytes, int64_t count);
+MUST_CHECK Status dataset_writer_finish(DatasetWriter *writer);
 
-/* Both of the above, for a checked dataset that is in memory. */
+/* All of the above, for a checked dataset that is in memory. */
 MUST_CHECK Status dataset_write(const Dataset *dataset, ByteSink *sink, void *context);
+
+/* From a file's bytes, aligned as malloc's are. The dataset points into them and into `arena`. */
+MUST_CHECK Status dataset_read(const void *bytes, int64_t size, Arena *arena, Dataset *dataset);
 
 typedef struct {
     Dataset dataset;

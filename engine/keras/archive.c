@@ -19,7 +19,7 @@
 #define SAVE_AGAIN "save it with model.save(\"model.keras\")"
 #define BOM "\xef\xbb\xbf"
 
-enum { METADATA_BYTES = 1 << 20, COPY_BYTES = 1 << 18 };
+enum { METADATA_BYTES = 16 << 20, COPY_BYTES = 1 << 18 };
 
 /* What people send by mistake, by its first bytes. */
 static const struct {
@@ -151,7 +151,7 @@ static Status explain_zip(zip_t *zip, const char *missing) {
     return INVALID("the model file is a zip with no %s; " SAVE_AGAIN, missing);
 }
 
-static Status read_version(zip_t *zip, Archive *archive) {
+static Status read_metadata(zip_t *zip, Archive *archive) {
     Status status = OK;
     json_t *metadata = NULL;
     char *text;
@@ -165,12 +165,15 @@ static Status read_version(zip_t *zip, Archive *archive) {
         archive->keras_version = arena_printf(&archive->arena, "%s", version);
         TRY(allocated(archive->keras_version));
     }
+    const json_t *data = json_object_get(json_object_get(metadata, "fitd"), "data_options");
+    TRY(status_context(read_options_from_json(data, &archive->arena, &archive->data), METADATA));
 done:
     json_decref(metadata);
     return status;
 }
 
-static Status read_zip(const char *path, const ModelLimits *limits, Archive *archive) {
+static Status read_zip(const char *path, const ModelLimits *limits, bool weights,
+                       Archive *archive) {
     int code = 0;
     zip_t *zip = zip_open(path, ZIP_RDONLY, &code);
     if (code == ZIP_ER_OPEN) return status_from_errno("cannot open the model file");
@@ -182,9 +185,10 @@ static Status read_zip(const char *path, const ModelLimits *limits, Archive *arc
     size_t size;
     if (!has_member(zip, CONFIG)) TRY(explain_zip(zip, CONFIG));
     if (!has_member(zip, WEIGHTS)) TRY(explain_zip(zip, WEIGHTS));
-    if (has_member(zip, METADATA)) TRY(read_version(zip, archive));
+    if (has_member(zip, METADATA)) TRY(read_metadata(zip, archive));
     TRY(unpack_text(zip, CONFIG, limits->json_bytes, &archive->arena, &config, &size));
     TRY(set_config(archive, config, size, limits));
+    if (!weights) goto done;
     TRY(memory_file_create(&hdf5));
     TRY(unpack(zip, WEIGHTS, limits->weight_bytes, hdf5));
     TRY(status_context(archive_weights_decode(hdf5, limits->weight_bytes, archive), WEIGHTS));
@@ -224,7 +228,8 @@ static Status keep_unless_failed(Status status, Archive **archive) {
     return status;
 }
 
-Status archive_read(const char *path, const ModelLimits *limits, Archive **archive) {
+static Status read_file(const char *path, const ModelLimits *limits, bool weights,
+                        Archive **archive) {
     Status status = OK;
     char head[64] = "";
     *archive = calloc(1, sizeof **archive);
@@ -233,11 +238,19 @@ Status archive_read(const char *path, const ModelLimits *limits, Archive **archi
     TRY(allocated(*archive));
     if (fread(head, 1, sizeof head - 1, file) == 0 && ferror(file))
         TRY(status_from_errno("cannot read the model file"));
-    TRY(starts_with(head, "PK") ? read_zip(path, limits, *archive)
+    TRY(starts_with(head, "PK") ? read_zip(path, limits, weights, *archive)
                                 : read_json(file, head, limits, *archive));
 done:
     if (file) fclose(file);
     return keep_unless_failed(status, archive);
+}
+
+Status archive_read(const char *path, const ModelLimits *limits, Archive **archive) {
+    return read_file(path, limits, true, archive);
+}
+
+Status archive_read_config(const char *path, const ModelLimits *limits, Archive **archive) {
+    return read_file(path, limits, false, archive);
 }
 
 Status archive_from_json(const char *json, const ModelLimits *limits, Archive **archive) {
@@ -287,7 +300,12 @@ Status archive_write(const Archive *archive, const char *path) {
     const char *version = archive->keras_version ? archive->keras_version : "3.15.1";
     json_t *fields =
         json_pack("{ssss}", "keras_version", version, "date_saved", "1980-01-01@00:00:00");
-    char *metadata = json_dumps(fields, JSON_ENSURE_ASCII);
+    json_t *data = read_options_to_json(&archive->data);
+    const bool whole =
+        data && (json_object_size(data) == 0 ||
+                 json_object_set_new(fields, "fitd", json_pack("{sO}", "data_options", data)) == 0);
+    char *metadata = whole ? json_dumps(fields, JSON_ENSURE_ASCII) : NULL;
+    json_decref(data);
     json_decref(fields);
     TRY(allocated(metadata));
     TRY(memory_file_create(&hdf5));

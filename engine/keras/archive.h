@@ -21,7 +21,8 @@ typedef struct {
     Arena arena; /* owns all that the fields point to */
     const char *config;
     const char *keras_version; /* NULL if the file does not say */
-    bool has_weights;          /* false for bare JSON */
+    ReadOptions data; /* of its training data: metadata.json's "fitd", which Keras passes over */
+    bool has_weights; /* false for bare JSON */
     /* Each is named by its path in model.weights.h5, like "layers/dense/vars/0". */
     HostTensor *weights;
     int weight_count;
@@ -32,6 +33,9 @@ typedef struct {
 
 /* Tells `.keras` from JSON by content. */
 MUST_CHECK Status archive_read(const char *path, const ModelLimits *limits, Archive **archive);
+/* The same as if it had no weights, which is much quicker. */
+MUST_CHECK Status archive_read_config(const char *path, const ModelLimits *limits,
+                                      Archive **archive);
 MUST_CHECK Status archive_from_json(const char *json, const ModelLimits *limits, Archive **archive);
 
 /* Writes a `.keras` file over `path`. The same content gives the same bytes. */

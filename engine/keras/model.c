@@ -109,6 +109,7 @@ Status model_create(Archive *archive, const CompileOptions *compile, const Model
     if (!json_has_class(m->json, NULL) || !json_is_object(json_object_get(m->json, "config")))
         TRY(INVALID("the JSON is not a Keras model: it needs a class_name and a config"));
     TRY(read_version(m, archive->keras_version));
+    TRY(model_set_data_options(m, &archive->data));
 
     int layer_weights = 0;
     for (int i = 0; i < archive->weight_count; i++) {
@@ -155,6 +156,14 @@ bool model_is_compiled(const Model *model) {
 int64_t model_steps_per_execution(const Model *model) {
     json_int_t steps = json_integer_value(json_object_get(model->compile, "steps_per_execution"));
     return steps > 1 ? steps : 0;
+}
+
+const ReadOptions *model_data_options(const Model *model) {
+    return &model->data;
+}
+
+Status model_set_data_options(Model *model, const ReadOptions *options) {
+    return read_options_copy(options, &model->arena, &model->data);
 }
 
 Ports model_inputs(const Model *model) {
@@ -260,6 +269,7 @@ Status model_export(const Model *model, const StateTable *state, VariableReader 
     TRY(allocated(a));
     a->has_weights = true;
     TRY(allocated(a->keras_version = arena_printf(&a->arena, "%s", model->keras_version)));
+    TRY(read_options_copy(&model->data, &a->arena, &a->data));
     TRY(export_config(model, a));
     TRY(export_groups(model, a));
     TRY(allocated(a->weights = ARENA_NEW(&a->arena, HostTensor, state->count)));

@@ -71,6 +71,10 @@ bool model_is_compiled(const Model *model);
 /* From `compile_config`; 0 if it is unset, or is 1, which Keras writes for unset. */
 int64_t model_steps_per_execution(const Model *model);
 
+/* How its training data was read, as far as it knows. The second takes a copy, for the export. */
+const ReadOptions *model_data_options(const Model *model);
+MUST_CHECK Status model_set_data_options(Model *model, const ReadOptions *options);
+
 /* Empty for a Sequential model with no Input, which takes its shape from the data. */
 Ports model_inputs(const Model *model);
 

@@ -76,6 +76,7 @@ struct Model {
     Layer **layers; /* those with a path, in the order of Keras's `model.weights` */
     int layer_count, layer_numbers;
     const char *keras_version;
+    ReadOptions data;
     bool obeys_training; /* whether a layer's call decides its own `training` */
     Archive *file;       /* NULL without weights, and once they are dropped */
     bool weights_dropped;

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "common/checked.h"
 
@@ -44,8 +45,17 @@ static int64_t half_rows(const FeedSpec *spec) {
     return spec->half_batches * spec->batch_size;
 }
 
-static int64_t device_rows(const FeedSpec *spec) {
-    return spec->half_batches ? 2 * half_rows(spec) : spec->rows;
+static bool is_cached(const FeedSpec *spec, int i) {
+    return i >= column_count(spec) - spec->cached.count;
+}
+
+static bool is_mixed(const FeedSpec *spec, int i) {
+    return spec->mixed_rows && !is_cached(spec, i);
+}
+
+static int64_t device_rows(const FeedSpec *spec, int i) {
+    if (spec->half_batches) return 2 * half_rows(spec);
+    return is_mixed(spec, i) ? spec->mixed_rows : spec->rows;
 }
 
 int64_t feed_row_bytes(const FeedSpec *spec) {
@@ -55,7 +65,9 @@ int64_t feed_row_bytes(const FeedSpec *spec) {
 }
 
 int64_t feed_device_bytes(const FeedSpec *spec) {
-    return device_rows(spec) * feed_row_bytes(spec);
+    int64_t bytes = 0;
+    for (int i = 0; i < column_count(spec); i++) bytes += device_rows(spec, i) * row_bytes(column(spec, i));
+    return bytes;
 }
 
 static Value *cursor(Graph *g, Cursor which) {
@@ -75,14 +87,20 @@ Status feed_lower(const FeedSpec *spec, Graph *g, int64_t size, Arena *arena, Ba
     Value *order = !spec->shuffle ? places
                                   : graph_map3(g, FN_RANDOM_PERMUTE, places, count,
                                                cursor(g, CURSOR_ORDER_KEY));
+    Value *rows = graph_map2(g, FN_INT_ADD, order, cursor(g, CURSOR_FIRST_ROW));
+    if (spec->mixed_rows)
+        rows =
+            graph_map3(g, FN_RANDOM_PERMUTE, rows, graph_integer(g, (int32_t)spec->mixed_rows),
+                       graph_integer(g, (int32_t)spec->mix_key));
     Value *slots = !spec->half_batches ? order
                                        : graph_map2(g, FN_INT_REMAINDER, places,
-                                                    graph_integer(g, (int32_t)device_rows(spec)));
+                                                    graph_integer(g, (int32_t)device_rows(spec, 0)));
     for (int i = 0; i < column_count(spec); i++) {
         const HostTensor *tensor = column(spec, i);
         DType dtype = dtype_is_float(tensor->dtype) ? DTYPE_F32 : DTYPE_I32;
+        Value *taken = is_mixed(spec, i) && !spec->half_batches ? rows : slots;
         values[i] = (NamedValue){tensor->name,
-                                 graph_feed(g, i, tensor->dtype, row_shape(tensor), slots, dtype)};
+                                 graph_feed(g, i, tensor->dtype, row_shape(tensor), taken, dtype)};
     }
     for (int i = 0; i < spec->cached.count; i++)
         cached[i] = values[column_count(spec) - spec->cached.count + i].value;
@@ -93,7 +111,8 @@ Status feed_lower(const FeedSpec *spec, Graph *g, int64_t size, Arena *arena, Ba
                      .y_count = spec->y.count,
                      .weights = values + spec->x.count + spec->y.count,
                      .weight_count = spec->weights.count,
-                     .rows = graph_map2(g, FN_INT_ADD, order, cursor(g, CURSOR_FIRST_ROW))};
+                     .classes = spec->classes,
+                     .rows = rows};
     return status_context(graph_take_status(g), "a batch");
 }
 
@@ -105,15 +124,15 @@ void feed_lower_advance(Graph *g, int64_t size) {
 
 static char *first_row(const FeedSpec *spec, int i) {
     const HostTensor *tensor = column(spec, i);
-    bool cached = i >= column_count(spec) - spec->cached.count;
-    return (char *)tensor->data + (cached ? 0 : spec->first_row * row_bytes(tensor));
+    bool whole = is_cached(spec, i) || is_mixed(spec, i);
+    return (char *)tensor->data + (whole ? 0 : spec->first_row * row_bytes(tensor));
 }
 
 static Status place_column(Feed *feed, int i) {
     Status status = OK;
     Device *device = feed->stream->device;
     const HostTensor *tensor = column(feed->spec, i);
-    int64_t bytes = device_rows(feed->spec) * row_bytes(tensor);
+    int64_t bytes = device_rows(feed->spec, i) * row_bytes(tensor);
     if (device->is_host) {
         feed->columns[i] = first_row(feed->spec, i);
         return OK;
@@ -197,6 +216,9 @@ static Status send_next_chunk(Feed *feed) {
         for (int64_t k = 0; k < count; k++) {
             uint32_t row = (uint32_t)(start + k);
             if (spec->shuffle) row = random_permute(row, (uint32_t)spec->rows, feed->order_key);
+            if (is_mixed(spec, i))
+                row = random_permute((uint32_t)spec->first_row + row, (uint32_t)spec->mixed_rows,
+                                     spec->mix_key);
             memcpy(staged + k * bytes, source + row * bytes, (size_t)bytes);
         }
         TRY(ops->upload(feed->copies, (char *)feed->columns[i] + offset, staged, count * bytes));
@@ -223,6 +245,8 @@ done:
 
 Status feed_after_steps(Feed *feed) {
     const FeedSpec *spec = feed->spec;
+    /* They stay in the kernel's cache for as long as it has room, but not in this process. */
+    if (spec->drop_pages && spec->file.start) madvise(spec->file.start, spec->file.bytes, MADV_DONTNEED);
     if (!spec->half_batches) return OK;
     Status status =
         feed->stream->device->ops->fence_place(feed->stream, feed->used[feed->current % 2]);

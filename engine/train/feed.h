@@ -13,6 +13,12 @@ typedef struct {
     Columns x, y, weights;
     Columns cached; /* the frozen layers' outputs, for this range of rows alone */
     int64_t first_row, rows;
+    /* If not 0, the range is taken from all of that many rows in the order that the key gives. */
+    int64_t mixed_rows;
+    uint32_t mix_key;
+    int classes;     /* if y is known to number that many; else 0 */
+    Mapping file;
+    bool drop_pages; /* of that file after use, since there is no room for them all */
     bool shuffle;
     int64_t batch_size;
     int64_t half_batches; /* in each half of the ring; 0 for no ring */

@@ -7,6 +7,7 @@
 #include <time.h>
 
 #include "common/checked.h"
+#include "engine/train/labels.h"
 #include "engine/train/pass.h"
 #include "engine/train/tuning.h"
 
@@ -58,6 +59,7 @@ static Status in_pass(const Job *job, const Pass *pass, Status status) {
 
 static void add_pass(Job *job, ModelUse use, const Dataset *data, int64_t first_row, int64_t rows,
                      int64_t batch_size, int64_t steps) {
+    const DatasetOrigin *origin = data->origin;
     /* Only training goes on to the later rows. */
     if (steps && use != USE_FIT) rows = min_i64(rows, steps * batch_size);
     job->passes[job->pass_count] = (Pass){
@@ -69,6 +71,12 @@ static void add_pass(Job *job, ModelUse use, const Dataset *data, int64_t first_
                  .weights = use == USE_PREDICT ? (Columns){0} : data->sample_weight,
                  .first_row = first_row,
                  .rows = rows,
+                 /* A folder's last rows are its last classes. */
+                 .mixed_rows =
+                     origin && origin->paths && job->options.validation_split > 0 ? data->rows : 0,
+                 .mix_key = random_key(job->options.split_seed),
+                 .classes = origin && use != USE_PREDICT ? origin->options.class_names.count : 0,
+                 .file = data->file,
                  .shuffle = use == USE_FIT && job->options.shuffle,
                  .batch_size = use == USE_PREDICT ? tune_predict_batch(rows, batch_size)
                                                   : min_i64(batch_size, rows)},
@@ -127,7 +135,10 @@ Status job_create(const JobOptions *options, Model *model, const Dataset *data,
     if (!o->epochs) o->epochs = 1;
     if (!o->steps_per_execution) o->steps_per_execution = model_steps_per_execution(model);
     j->epoch = o->initial_epoch;
-    TRY(add_passes(j, data, validation));
+    Dataset own = *data, held_out = validation ? *validation : (Dataset){0};
+    TRY(labels_match(model, o->use, &j->arena, &own));
+    TRY(status_context(labels_match(model, USE_EVALUATE, &j->arena, &held_out), "validation data"));
+    TRY(add_passes(j, &own, validation ? &held_out : NULL));
     TRY(lower_passes(j));
     *job = j;
     j = NULL;
@@ -197,6 +208,7 @@ static void stream_the_data(Job *job, int64_t room) {
         int64_t batches = max_i64(half_bytes / (feed_row_bytes(data) * data->batch_size), 1);
         if (batches > job->unrolled) batches -= batches % job->unrolled;
         if (2 * batches < pass->batches) data->half_batches = batches;
+        data->drop_pages = true;
     }
     log_printf(&job->listener.logger, LOG_INFO,
                "the data does not fit on %s, so it streams from the host",
@@ -254,6 +266,7 @@ done:
 
 Status job_compile(Job *job, Device *device, PlanCache *cache, JobNeeds budget, JobNeeds *needs) {
     Status status = OK;
+    FOR_ALL_PASSES (pass, job) pass->data.drop_pages = pass->data.file.bytes > (size_t)budget.host_bytes;
     TRY(cache_frozen_layers(job, budget.host_bytes));
     double work = 0;
     FOR_ALL_PASSES (pass, job) work = fmax(work, pass->work);
@@ -431,6 +444,10 @@ done:
 }
 
 /* Results */
+
+Names job_class_names(const Job *job) {
+    return model_data_options(job->model)->class_names;
+}
 
 static Status read_variable(void *instance, const Variable *variable, void *values) {
     return instance_read(instance, variable, values);

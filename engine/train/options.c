@@ -33,6 +33,7 @@ static const Field fields[] = {
     FIELD(cache_frozen, FLAG),
     FIELD(validation_split, FRACTION),
     FIELD(seed, SEED),
+    FIELD(split_seed, SEED),
     FIELD(steps_per_execution, COUNT),
     FIELD(unrolled_steps_per_execution, COUNT),
     FIELD(threads, COUNT),

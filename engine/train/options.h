@@ -26,6 +26,7 @@ typedef struct {
     bool cache_frozen;
     double validation_split;
     uint64_t seed;
+    uint64_t split_seed; /* draws the validation rows of a folder */
     int64_t steps_per_execution, unrolled_steps_per_execution;
     int64_t threads;
 } JobOptions;

@@ -9,11 +9,26 @@ static Value *mismatch(Score *s, const char *wanted) {
                       batch_text(value_shape(s->target)).text);
 }
 
+/* Named classes come as numbers, and become one-hot for an output with a unit for each. */
+static Value *suited_target(Score *s) {
+    Graph *g = s->g;
+    const Shape shape = value_shape(s->prediction.value);
+    const int64_t units = shape.rank == 2 ? shape.dims[1] : 1;
+    if (!s->classes || shape.rank > 2 || (units == 1 && s->classes <= 2)) return s->target;
+    if (units < s->classes)
+        return graph_fail(g, "the data has %d classes, but output \"%s\" has shape %s", s->classes,
+                          s->name, batch_text(shape).text);
+    return graph_map2(g, FN_INT_EQUAL, graph_reshape(g, s->target, SHAPE(shape.dims[0], 1)),
+                      graph_index(g, shape, 1));
+}
+
 Pair score_pair(Score *s) {
     Graph *g = s->g;
     const Pair none = {.shape = SHAPE(1)};
     if (!s->prediction.value || !s->target) return none;
-    Shape p = value_shape(s->prediction.value), t = value_shape(s->target);
+    Value *target = suited_target(s);
+    if (!target) return none;
+    Shape p = value_shape(s->prediction.value), t = value_shape(target);
     Shape *longer = p.rank > t.rank ? &p : &t, *shorter = p.rank > t.rank ? &t : &p;
     if (longer->rank == shorter->rank + 1 && longer->dims[shorter->rank] == 1) {
         if (shorter->rank == 1)
@@ -32,7 +47,7 @@ Pair score_pair(Score *s) {
         return none;
     }
     pair.prediction = graph_reshape(g, graph_cast(g, s->prediction.value, DTYPE_F32), p);
-    pair.target = graph_reshape(g, graph_cast(g, s->target, DTYPE_F32), t);
+    pair.target = graph_reshape(g, graph_cast(g, target, DTYPE_F32), t);
     if (s->prediction.logits.kind == LOGITS_SIGMOID)
         pair.logits = graph_reshape(g, s->prediction.logits.value, p);
     return pair;
@@ -42,7 +57,7 @@ Pair score_same_shapes(Score *s, const char *advice) {
     Pair pair = score_pair(s);
     if (pair.prediction && shape_equal(value_shape(pair.prediction), value_shape(pair.target)))
         return pair;
-    if (s->prediction.value && s->target) {
+    if (s->prediction.value && s->target && (pair.prediction || !s->classes)) {
         status_free(graph_take_status(s->g)); /* the advice says more */
         mismatch(s, advice);
     }

@@ -23,6 +23,7 @@ typedef struct {
     const char *name;
     Tensor prediction;
     Value *target;  /* as the dataset has it */
+    int classes;    /* as in the Batch */
     Config *config; /* of the loss or metric at hand */
     bool labels_checked;
 } Score;

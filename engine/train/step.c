@@ -261,6 +261,7 @@ static void build_scores(Builder *b, ModelUse use, const Tensor *outputs) {
                                .lowering = &b->lowering,
                                .sums = &b->sums,
                                .name = b->network->output_ports[i].name,
+                               .classes = b->batch ? b->batch->classes : 0,
                                .prediction = outputs[i]};
     graph_set_scope(b->lowering.g, "loss");
     Value *loss = build_losses(b);

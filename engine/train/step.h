@@ -13,6 +13,7 @@ typedef struct {
 typedef struct {
     const NamedValue *x, *y;
     int x_count, y_count;
+    int classes; /* if y is known to number that many; else 0 */
     /* Of samples or of time steps. One without a name is for every output. */
     const NamedValue *weights;
     int weight_count;

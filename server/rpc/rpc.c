@@ -505,6 +505,13 @@ const char *rpc_owner(const RpcCall *call) {
     return "";
 }
 
+bool rpc_is_cancelled(const RpcCall *call) {
+    pthread_mutex_lock(&call->rpc->lock);
+    bool broken = call->broken;
+    pthread_mutex_unlock(&call->rpc->lock);
+    return broken;
+}
+
 Status rpc_send(RpcCall *call, const ProtobufCMessage *response) {
     size_t size = protobuf_c_message_get_packed_size(response);
     if (size > (size_t)call->rpc->options.message_bytes)

@@ -74,6 +74,9 @@ Arena *rpc_scratch(RpcCall *call);
 /* Whose resources the call reaches. A caller without credentials is the owner "". */
 const char *rpc_owner(const RpcCall *call);
 
+/* Whether the client or the server has given the call up. A long step asks now and then. */
+bool rpc_is_cancelled(const RpcCall *call);
+
 /* At most once in a step. It ends the call with OK, unless the server streams. */
 MUST_CHECK Status rpc_send(RpcCall *call, const ProtobufCMessage *response);
 /* Ends the server's stream with OK. */

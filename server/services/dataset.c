@@ -1,68 +1,86 @@
-/* fitd.v1.DatasetService */
+/* fitd.v1.DatasetService, but for its uploads. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "common/checked.h"
 #include "server/services/requests.h"
 #include "server/services/tensors.h"
 
-typedef struct {
-    Upload upload;
-    Arena arena;
-    Dataset dataset;
-    DatasetWriter writer;
-} DatasetUpload;
+enum { DEFAULT_PREVIEW_ROWS = 8 };
 
-static Status start_upload(RpcCall *call, const Fitd__V1__UploadDatasetRequest *request) {
-    Status status = OK;
-    DatasetUpload *state = rpc_state(call);
-    const Fitd__V1__DatasetHeader *header = request->header;
-    int64_t bytes = 0;
-    if (!header) return INVALID("the first message of the upload has no header");
-    if (header->format_case != FITD__V1__DATASET_HEADER__FORMAT_RAW)
-        return INVALID("the upload's header has no format");
-    TRY(dataset_from_specs(header->raw, &state->arena, &state->dataset, &bytes));
-    TRY(upload_start(call, &state->upload, bytes, request->temporary));
-    TRY(dataset_writer_start(&state->writer, &state->dataset, draft_write, state->upload.draft));
-done:
-    return status;
+/* Gives the paths of up to `*rows` rows, and lowers that to those that fit in a response. */
+static Status preview_paths(const DatasetOrigin *origin, int64_t first, int64_t *rows, Arena *arena,
+                            Fitd__V1__PreviewDatasetResponse *response) {
+    const char *path = origin->paths, *end = path + origin->path_bytes;
+    for (int64_t row = 0; row < first && path < end; row++) path += strlen(path) + 1;
+    for (const char *start = path;
+         (int64_t)response->n_paths < *rows && path < end && path - start < RPC_CHUNK_BYTES / 2;
+         path += strlen(path) + 1) {
+        char **added = ARENA_PUSH(arena, response->paths, response->n_paths);
+        if (!added) return status_out_of_memory();
+        *added = (char *)path;
+    }
+    *rows = (int64_t)response->n_paths;
+    return OK;
 }
 
-static Status receive_chunk(RpcCall *call, const void *message) {
-    Status status = OK;
-    const Fitd__V1__UploadDatasetRequest *request = message;
-    DatasetUpload *state = rpc_state(call);
-    if (!state->upload.draft)
-        TRY(start_upload(call, request));
-    else if (request->header || request->temporary > state->upload.temporary)
-        return INVALID("only the first message of an upload may set header or temporary");
-    TRY(upload_count(&state->upload, request->chunk.len));
-    TRY(dataset_writer_append(&state->writer, request->chunk.data, (int64_t)request->chunk.len));
-done:
-    return status;
+static Status preview_columns(Columns all, int64_t first, int64_t rows, bool as_values,
+                              Arena *arena, Fitd__V1__Tensor ***messages, size_t *count) {
+    HostTensor *part = arena_copy(arena, all.tensors, (size_t)all.count * sizeof *part);
+    if (!part) return status_out_of_memory();
+    for (HostTensor *t = part; t < part + all.count; t++) {
+        t->data = (char *)t->data + host_tensor_bytes(t) / t->shape.dims[0] * first;
+        t->shape.dims[0] = rows;
+    }
+    return columns_to_tensors((Columns){part, all.count}, as_values, arena, messages, count);
 }
 
-static Status end_upload(RpcCall *call) {
+static Status preview_dataset(RpcCall *call, const void *message) {
     Status status = OK;
-    DatasetUpload *state = rpc_state(call);
-    Fitd__V1__UploadDatasetResponse response = FITD__V1__UPLOAD_DATASET_RESPONSE__INIT;
-    Fitd__V1__Dataset info = FITD__V1__DATASET__INIT;
-    Google__Protobuf__Timestamp now = timestamp_now();
-    TRY(upload_seal(&state->upload));
-    info.id = state->upload.draft->digest.text;
-    info.rows = state->dataset.rows;
-    info.size_bytes = state->upload.expected;
-    info.create_time = &now;
-    TRY(columns_to_specs(state->dataset.x, rpc_scratch(call), &info.x, &info.n_x));
-    TRY(columns_to_specs(state->dataset.y, rpc_scratch(call), &info.y, &info.n_y));
-    TRY(columns_to_specs(state->dataset.sample_weight, rpc_scratch(call), &info.sample_weight,
-                         &info.n_sample_weight));
-    TRY(upload_store(call, &state->upload, TABLE_DATASETS, &info.base, (void *)&response.dataset));
+    const Fitd__V1__PreviewDatasetRequest *request = message;
+    Fitd__V1__PreviewDatasetResponse response = FITD__V1__PREVIEW_DATASET_RESPONSE__INIT;
+    Fitd__V1__Tensors tensors = FITD__V1__TENSORS__INIT;
+    Arena *arena = rpc_scratch(call);
+    DatasetFile *file = NULL;
+    const int64_t first = request->offset;
+    if (request->rows < 0) return INVALID("rows must not be negative");
+    TRY(request_get(call, TABLE_DATASETS, request->dataset_id, NULL));
+    TRY(dataset_file_open(
+        files_path(store_files(services_of(call)->store), request->dataset_id).text, &file));
+    const Dataset *dataset = &file->dataset;
+    if (first < 0 || first >= dataset->rows)
+        TRY(status_new(STATUS_OUT_OF_RANGE,
+                       "offset is %" PRId64 ", and the dataset has %" PRId64 " rows", first,
+                       dataset->rows));
+    int64_t rows =
+        min_i64(request->rows ? request->rows : DEFAULT_PREVIEW_ROWS, dataset->rows - first);
+    int64_t row_bytes = 0;
+    for (int i = 0; !request->paths_only && i < dataset_tensor_count(dataset); i++) {
+        const HostTensor *t = dataset_tensor(dataset, i);
+        row_bytes += shape_elements(t->shape) / dataset->rows *
+                     dtype_size(request->as_values ? DTYPE_F64 : t->dtype);
+    }
+    if (row_bytes > services_of(call)->flags->max_message_size)
+        TRY(status_new(STATUS_RESOURCE_EXHAUSTED,
+                       "one row has %" PRId64
+                       " bytes, which is over the limit (--max-message-size)",
+                       row_bytes));
+    if (row_bytes) rows = min_i64(rows, max_i64(RPC_CHUNK_BYTES / row_bytes, 1));
+    if (dataset->origin && dataset->origin->paths)
+        TRY(preview_paths(dataset->origin, first, &rows, arena, &response));
+    if (!request->paths_only) {
+        response.tensors = &tensors;
+        TRY(preview_columns(dataset->x, first, rows, request->as_values, arena, &tensors.x,
+                            &tensors.n_x));
+        TRY(preview_columns(dataset->y, first, rows, request->as_values, arena, &tensors.y,
+                            &tensors.n_y));
+        TRY(preview_columns(dataset->sample_weight, first, rows, request->as_values, arena,
+                            &tensors.sample_weight, &tensors.n_sample_weight));
+    }
     TRY(rpc_send(call, &response.base));
 done:
+    dataset_file_close(file);
     return status;
-}
-
-static void release_upload(RpcCall *call) {
-    DatasetUpload *state = rpc_state(call);
-    draft_destroy(state->upload.draft);
-    arena_clear(&state->arena);
 }
 
 static Status get_dataset(RpcCall *call, const void *message) {
@@ -94,12 +112,7 @@ static Status delete_dataset(RpcCall *call, const void *message) {
     return status ? status : rpc_send(call, &response.base);
 }
 
-const RpcHandler rpc_upload_dataset = {
-    .receive = receive_chunk,
-    .end = end_upload,
-    .release = release_upload,
-    .state_bytes = sizeof(DatasetUpload),
-};
+const RpcHandler rpc_preview_dataset = {.receive = preview_dataset};
 const RpcHandler rpc_get_dataset = {.receive = get_dataset};
 const RpcHandler rpc_list_datasets = {.receive = list_datasets};
 const RpcHandler rpc_delete_dataset = {.receive = delete_dataset};

@@ -16,7 +16,7 @@ static Status submit(RpcCall *call, Recipe *recipe, const Fitd__V1__ExecutionOpt
         options->threads = execution->threads;
     }
     if (execution && execution->seed_option_case) {
-        options->seed = execution->seed;
+        options->seed = options->split_seed = execution->seed;
     } else {
         uint32_t seed = 0; /* short enough to read, and for any JSON parser to hold */
         TRY(random_bytes(&seed, sizeof seed));
@@ -74,10 +74,10 @@ static Status submit_fit(RpcCall *call, const Fitd__V1__FitRequest *request, Fit
         }};
     TRY(take_lists(request, rpc_scratch(call), &recipe.options));
     TRY(request_model(call, request->model, request->compile, &recipe));
-    TRY(request_data(call, "data", request->data, &recipe.data[DATA_MAIN]));
+    TRY(request_data(call, "data", request->data, &recipe, DATA_MAIN));
     if (request->validation_data)
-        TRY(request_data(call, "validation_data", request->validation_data,
-                         &recipe.data[DATA_VALIDATION]));
+        TRY(request_data(call, "validation_data", request->validation_data, &recipe,
+                         DATA_VALIDATION));
     TRY(submit(call, &recipe, request->execution, job, journal));
 done:
     return status;
@@ -90,7 +90,7 @@ static Status submit_evaluation(RpcCall *call, const Fitd__V1__EvaluateRequest *
                                  .batch_size = request->batch_size,
                                  .steps = request->steps}};
     TRY(request_model(call, request->model, request->compile, &recipe));
-    TRY(request_data(call, "data", request->data, &recipe.data[DATA_MAIN]));
+    TRY(request_data(call, "data", request->data, &recipe, DATA_MAIN));
     TRY(submit(call, &recipe, request->execution, job, journal));
 done:
     return status;

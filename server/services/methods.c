@@ -24,8 +24,10 @@ const RpcMethod services_methods[] = {
     FITD(ModelService, ListModels, RPC_UNARY, list_models),
     FITD(ModelService, DeleteModel, RPC_UNARY, delete_model),
 
+    FITD(DatasetService, PrepareUpload, RPC_UNARY, prepare_upload),
     FITD(DatasetService, UploadDataset, RPC_CLIENT_STREAMS, upload_dataset),
     FITD(DatasetService, GetDataset, RPC_UNARY, get_dataset),
+    FITD(DatasetService, PreviewDataset, RPC_UNARY, preview_dataset),
     FITD(DatasetService, ListDatasets, RPC_UNARY, list_datasets),
     FITD(DatasetService, DeleteDataset, RPC_UNARY, delete_dataset),
 

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "common/checked.h"
+#include "server/services/reading.h"
 #include "server/services/requests.h"
 #include "server/services/tensors.h"
 
@@ -136,6 +137,7 @@ static Status check_model(RpcCall *call, const void *message) {
         TRY(allocated(to->field = utf8_clean(from->field, TEXT_LIMIT, arena)));
         TRY(allocated(to->message = utf8_clean(from->message, TEXT_LIMIT, arena)));
     }
+    TRY(options_to_message(model_data_options(model), arena, &response.data_options));
     if (check.count == 0) {
         TRY(ports_to_specs(model_inputs(model), arena, &response.inputs, &response.n_inputs));
         TRY(ports_to_specs(check.outputs, arena, &response.outputs, &response.n_outputs));

@@ -16,6 +16,7 @@ typedef struct {
     Recipe recipe;
     OpenData data;
     Columns outputs;
+    ReadOptions names; /* has the class names */
     Status outcome;
 
     pthread_mutex_t lock;
@@ -51,6 +52,9 @@ static Status open_prediction(void *context, Job **job) {
 
 static void close_prediction(void *context, Job *job, Status outcome) {
     Prediction *prediction = context;
+    if (!outcome)
+        outcome = read_options_copy(&(ReadOptions){.class_names = job_class_names(job)},
+                                    &prediction->results, &prediction->names);
     if (!outcome) prediction->outputs = job_take_outputs(job, &prediction->results);
     prediction->outcome = outcome;
     job_destroy(job);
@@ -87,7 +91,7 @@ static Status start_prediction(RpcCall *call, const Fitd__V1__ModelSource *model
     Recipe recipe = {.options = {.use = USE_PREDICT, .batch_size = batch_size, .steps = steps}};
     TRY(job_options_check(&recipe.options));
     TRY(request_model(call, model, NULL, &recipe));
-    TRY(request_data(call, "data", data, &recipe.data[DATA_MAIN]));
+    TRY(request_data(call, "data", data, &recipe, DATA_MAIN));
 
     Prediction *prediction = malloc(sizeof *prediction);
     if (!prediction) return status_out_of_memory();
@@ -136,6 +140,8 @@ static Status send_all(RpcCall *call) {
                           bytes, limit);
     TRY(columns_to_tensors(outputs, state->as_values, rpc_scratch(call), &response.outputs,
                            &response.n_outputs));
+    response.class_names = (char **)state->prediction->names.class_names.items;
+    response.n_class_names = (size_t)state->prediction->names.class_names.count;
     TRY(rpc_send(call, &response.base));
 done:
     return status;
@@ -153,8 +159,11 @@ static Status send_chunk(RpcCall *call) {
     Fitd__V1__StreamPredictionsResponse response = FITD__V1__STREAM_PREDICTIONS_RESPONSE__INIT;
     TRY(take_outcome(state->prediction));
     Columns outputs = state->prediction->outputs;
-    if (state->output == 0 && state->offset == 0)
+    if (state->output == 0 && state->offset == 0) {
         TRY(columns_to_specs(outputs, rpc_scratch(call), &response.outputs, &response.n_outputs));
+        response.class_names = (char **)state->prediction->names.class_names.items;
+        response.n_class_names = (size_t)state->prediction->names.class_names.count;
+    }
     const HostTensor *tensor = &outputs.tensors[state->output];
     int64_t count = min_i64(host_tensor_bytes(tensor) - state->offset, RPC_CHUNK_BYTES);
     response.output_index = state->output;

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <time.h>
 
+#include "server/services/reading.h"
 #include "server/services/tensors.h"
 
 enum { MAX_METRICS = 1024 };
@@ -51,7 +52,8 @@ Status request_model(RpcCall *call, const Fitd__V1__ModelSource *model,
 }
 
 Status request_data(RpcCall *call, const char *field, const Fitd__V1__DataSource *message,
-                    DataSource *source) {
+                    Recipe *recipe, int index) {
+    DataSource *source = &recipe->data[index];
     switch (message ? message->source_case : FITD__V1__DATA_SOURCE__SOURCE__NOT_SET) {
     case FITD__V1__DATA_SOURCE__SOURCE_DATASET_ID:
         source->file = message->dataset_id;
@@ -60,17 +62,30 @@ Status request_data(RpcCall *call, const char *field, const Fitd__V1__DataSource
         return status_context(
             dataset_from_tensors(message->tensors, rpc_scratch(call), &source->tensors), "%s",
             field);
-    default: return INVALID("%s is missing: set its dataset_id or tensors", field);
+    case FITD__V1__DATA_SOURCE__SOURCE_FILES:
+        return status_context(dataset_from_files(call, message->files, recipe, &source->tensors),
+                              "%s", field);
+    default: return INVALID("%s is missing: set its dataset_id, tensors or files", field);
     }
+}
+
+int64_t upload_keep_until(const RpcCall *call, bool temporary) {
+    return temporary ? time(NULL) + services_of(call)->flags->temporary_ttl : INT64_MAX;
+}
+
+Status upload_check_size(const RpcCall *call, int64_t bytes) {
+    const int64_t limit = services_of(call)->flags->max_upload_size;
+    if (bytes <= limit) return OK;
+    return status_new(STATUS_RESOURCE_EXHAUSTED,
+                      "the upload has %" PRId64 " bytes, and the limit is %" PRId64
+                      " (--max-upload-size)",
+                      bytes, limit);
 }
 
 Status upload_start(RpcCall *call, Upload *upload, int64_t bytes, bool temporary) {
     const Services *services = services_of(call);
-    if (bytes > services->flags->max_upload_size)
-        return status_new(STATUS_RESOURCE_EXHAUSTED,
-                          "the upload has %" PRId64 " bytes, and the limit is %" PRId64
-                          " (--max-upload-size)",
-                          bytes, services->flags->max_upload_size);
+    Status status = upload_check_size(call, bytes);
+    if (status) return status;
     upload->expected = bytes;
     upload->temporary = temporary;
     return draft_create(store_files(services->store), bytes, &upload->draft);
@@ -92,9 +107,6 @@ Status upload_seal(Upload *upload) {
 
 Status upload_store(RpcCall *call, Upload *upload, Table table, const ProtobufCMessage *info,
                     void *stored) {
-    const Services *services = services_of(call);
-    int64_t keep_until =
-        upload->temporary ? time(NULL) + services->flags->temporary_ttl : INT64_MAX;
-    return store_add(services->store, table, rpc_owner(call), upload->draft, info, keep_until,
-                     rpc_scratch(call), stored);
+    return store_add(services_of(call)->store, table, rpc_owner(call), upload->draft, info,
+                     upload_keep_until(call, upload->temporary), rpc_scratch(call), stored);
 }

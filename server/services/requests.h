@@ -13,9 +13,10 @@ MUST_CHECK Status request_list(RpcCall *call, Table table, int32_t size, const c
 /* Sets the recipe's model and compile options. Either message may be NULL. */
 MUST_CHECK Status request_model(RpcCall *call, const Fitd__V1__ModelSource *model,
                                 const Fitd__V1__CompileOptions *compile, Recipe *recipe);
-/* `field` names the message, which may be NULL, in errors. */
+/* Sets the data at that index of a recipe that has its model and its use. `field` names the
+ * message, which may be NULL, in errors. */
 MUST_CHECK Status request_data(RpcCall *call, const char *field,
-                               const Fitd__V1__DataSource *message, DataSource *source);
+                               const Fitd__V1__DataSource *message, Recipe *recipe, int index);
 
 /* The bytes of an upload whose size is declared at its start. It starts zeroed. */
 typedef struct {
@@ -23,6 +24,10 @@ typedef struct {
     int64_t expected, received;
     bool temporary;
 } Upload;
+
+/* The Unix time until which an upload is to be kept. */
+int64_t upload_keep_until(const RpcCall *call, bool temporary);
+MUST_CHECK Status upload_check_size(const RpcCall *call, int64_t bytes);
 
 MUST_CHECK Status upload_start(RpcCall *call, Upload *upload, int64_t bytes, bool temporary);
 /* Counts a chunk, which the caller then writes. */

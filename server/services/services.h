@@ -7,6 +7,7 @@
 #include "server/rpc/rpc.h"
 
 typedef struct Health Health;
+typedef struct Imports Imports;
 
 /* The context of every call. It does not change while the server runs. */
 typedef struct {
@@ -15,6 +16,7 @@ typedef struct {
     Store *store;
     Jobs *jobs;
     Health *health;
+    Imports *imports;
 } Services;
 
 static inline const Services *services_of(const RpcCall *call) {
@@ -23,13 +25,18 @@ static inline const Services *services_of(const RpcCall *call) {
 
 extern const RpcMethod services_methods[];
 
-extern const RpcHandler rpc_upload_dataset, rpc_get_dataset, rpc_list_datasets, rpc_delete_dataset;
+extern const RpcHandler rpc_prepare_upload, rpc_upload_dataset, rpc_get_dataset,
+    rpc_preview_dataset, rpc_list_datasets, rpc_delete_dataset;
 extern const RpcHandler rpc_upload_model, rpc_download_model, rpc_check_model, rpc_get_model,
     rpc_list_models, rpc_delete_model;
 extern const RpcHandler rpc_fit, rpc_evaluate, rpc_submit_job, rpc_watch_job, rpc_get_job,
     rpc_list_jobs, rpc_cancel_job, rpc_delete_job;
 extern const RpcHandler rpc_predict, rpc_stream_predictions;
 extern const RpcHandler rpc_health_check, rpc_health_watch, rpc_reflection;
+
+/* The uploads whose files are being parsed, and those that wait for their turn. */
+MUST_CHECK Status imports_create(Imports **imports);
+void imports_destroy(Imports *imports);
 
 MUST_CHECK Status health_create(Health **health);
 /* Reports NOT_SERVING from now on. Any thread may call. */

@@ -35,6 +35,10 @@ Path files_database_path(const Files *files) {
     return path_of(files, "", "fitd.db");
 }
 
+Path files_incoming_path(const Files *files, const char *name) {
+    return path_of(files, "incoming/", name);
+}
+
 /* With its parents, which are left open to others as `mkdir -p` leaves them. */
 static Status make_directory(const char *directory) {
     Path path;
@@ -118,16 +122,47 @@ static Status hashed(int result) {
     return result == 1 ? OK : status_new(STATUS_INTERNAL, "OpenSSL cannot compute SHA-256");
 }
 
-Status draft_create(const Files *files, int64_t expected_bytes, Draft **created) {
+Status hash_write(void *context, const void *bytes, int64_t count) {
     Status status = OK;
+    Hash *hash = context;
+    if (!hash->context) {
+        TRY(allocated(hash->context = EVP_MD_CTX_new()));
+        TRY(hashed(EVP_DigestInit_ex(hash->context, EVP_sha256(), NULL)));
+    }
+    TRY(hashed(EVP_DigestUpdate(hash->context, bytes, (size_t)count)));
+done:
+    return status;
+}
+
+Status hash_finish(Hash *hash, Digest *digest) {
+    unsigned char sum[EVP_MAX_MD_SIZE] = {0};
+    Status status = hash_write(hash, "", 0);
+    if (!status) status = hashed(EVP_DigestFinal_ex(hash->context, sum, NULL));
+    for (size_t i = 0; i < sizeof(Digest) / 2; i++)
+        snprintf(digest->text + 2 * i, 3, "%02x", sum[i]);
+    return status;
+}
+
+void hash_clear(Hash *hash) {
+    EVP_MD_CTX_free(hash->context);
+    hash->context = NULL;
+}
+
+Status files_check_room(const Files *files, int64_t bytes) {
     struct statvfs disk;
+    if (fstatvfs(files->folder, &disk) != 0 || disk.f_blocks == 0 ||
+        (uint64_t)bytes <= disk.f_bavail * disk.f_frsize)
+        return OK;
+    return status_new(STATUS_RESOURCE_EXHAUSTED,
+                      "%" PRId64 " bytes do not fit on the server's disk, which has %" PRIu64
+                      " free",
+                      bytes, (uint64_t)(disk.f_bavail * disk.f_frsize));
+}
+
+Status draft_create(const Files *files, int64_t expected_bytes, Draft **created) {
     *created = NULL;
-    if (fstatvfs(files->folder, &disk) == 0 && disk.f_blocks > 0 &&
-        (uint64_t)expected_bytes > disk.f_bavail * disk.f_frsize)
-        return status_new(STATUS_RESOURCE_EXHAUSTED,
-                          "%" PRId64 " bytes do not fit on the server's disk, which has %" PRIu64
-                          " free",
-                          expected_bytes, (uint64_t)(disk.f_bavail * disk.f_frsize));
+    Status status = files_check_room(files, expected_bytes);
+    if (status) return status;
     Draft *draft = calloc(1, sizeof *draft);
     if (!draft) return status_out_of_memory();
     draft->path = path_of(files, "incoming/", DRAFT_PREFIX "XXXXXX");
@@ -136,8 +171,6 @@ Status draft_create(const Files *files, int64_t expected_bytes, Draft **created)
         draft->path.text[0] = '\0';
         TRY(status_from_errno("cannot make a file in the data directory"));
     }
-    TRY(allocated(draft->hash = EVP_MD_CTX_new()));
-    TRY(hashed(EVP_DigestInit_ex(draft->hash, EVP_sha256(), NULL)));
     *created = draft;
     draft = NULL;
 done:
@@ -149,7 +182,7 @@ void draft_destroy(Draft *draft) {
     if (!draft) return;
     if (draft->descriptor >= 0) close(draft->descriptor);
     if (draft->path.text[0]) unlink(draft->path.text);
-    EVP_MD_CTX_free(draft->hash);
+    hash_clear(&draft->hash);
     free(draft);
 }
 
@@ -163,7 +196,7 @@ Status draft_write(void *context, const void *bytes, int64_t count) {
         if (written > 0) done += written;
     }
     draft->bytes += count;
-    return hashed(EVP_DigestUpdate(draft->hash, bytes, (size_t)count));
+    return hash_write(&draft->hash, bytes, count);
 }
 
 Status draft_adopt(Draft *draft) {
@@ -174,7 +207,7 @@ Status draft_adopt(Draft *draft) {
     if (draft->descriptor < 0) return status_from_errno("cannot open a new file");
     for (ssize_t count; (count = read(draft->descriptor, block, sizeof block));) {
         if (count < 0) return status_from_errno("cannot read a new file");
-        TRY(hashed(EVP_DigestUpdate(draft->hash, block, (size_t)count)));
+        TRY(hash_write(&draft->hash, block, count));
         draft->bytes += count;
     }
 done:
@@ -182,13 +215,9 @@ done:
 }
 
 Status draft_seal(Draft *draft) {
-    unsigned char sum[EVP_MAX_MD_SIZE] = {0};
     if (fsync(draft->descriptor) != 0)
         return status_from_errno("cannot write to the data directory");
-    Status status = hashed(EVP_DigestFinal_ex(draft->hash, sum, NULL));
-    for (size_t i = 0; i < sizeof(Digest) / 2; i++)
-        snprintf(draft->digest.text + 2 * i, 3, "%02x", sum[i]);
-    return status;
+    return hash_finish(&draft->hash, &draft->digest);
 }
 
 Status draft_install(const Files *files, Draft *draft) {

@@ -25,11 +25,24 @@ void files_close(Files *files);
 
 Path files_path(const Files *files, const char *digest);
 Path files_database_path(const Files *files);
+/* A name in incoming/, or with "" that directory. */
+Path files_incoming_path(const Files *files, const char *name);
+/* Fails if the disk has no room for that many more bytes. */
+MUST_CHECK Status files_check_room(const Files *files, int64_t bytes);
 void files_remove(const Files *files, const char *digest);
 
 /* Removes what a crash has left: every draft, and each file that `is_used` denies. */
 typedef bool FileTest(void *context, const char *digest);
 MUST_CHECK Status files_sweep(const Files *files, FileTest *is_used, void *context);
+
+/* A SHA-256 on its way. It starts zeroed. */
+typedef struct {
+    struct evp_md_ctx_st *context;
+} Hash;
+
+MUST_CHECK Status hash_write(void *hash, const void *bytes, int64_t count); /* a ByteSink */
+MUST_CHECK Status hash_finish(Hash *hash, Digest *digest);
+void hash_clear(Hash *hash);
 
 typedef struct {
     Path path;
@@ -37,7 +50,7 @@ typedef struct {
     Digest digest; /* once it is sealed */
     /* Private: */
     int descriptor;
-    struct evp_md_ctx_st *hash;
+    Hash hash;
 } Draft;
 
 /* Fails at once if the disk has no room for `expected_bytes`. */

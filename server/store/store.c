@@ -39,7 +39,13 @@ static const char *const migrations[] = {
      * it is deleted. */
     "CREATE TABLE holds (job TEXT NOT NULL, file TEXT NOT NULL, role TEXT NOT NULL,"
     "  owner TEXT NOT NULL, PRIMARY KEY (job, file, role)) WITHOUT ROWID;"
-    "CREATE INDEX holds_by_file ON holds (file);",
+    "CREATE INDEX holds_by_file ON holds (file);"
+    /* Which dataset came of an upload, by a digest of its bytes and of how they were read. */
+    "CREATE TABLE uploads (owner TEXT NOT NULL, digest TEXT NOT NULL, dataset TEXT NOT NULL,"
+    "  PRIMARY KEY (owner, digest)) WITHOUT ROWID;"
+    "CREATE INDEX uploads_by_dataset ON uploads (dataset);"
+    "CREATE TRIGGER forget_uploads AFTER DELETE ON datasets BEGIN"
+    "  DELETE FROM uploads WHERE dataset = old.id AND owner = old.owner; END;",
 };
 
 static const struct {
@@ -374,6 +380,31 @@ Status store_add(Store *store, Table table, const char *owner, Draft *draft,
     TRY(get(store, table, owner, draft->digest.text, arena, stored));
     TRY(expire(store));
 done:
+    return end(store, status);
+}
+
+Status store_upload_note(Store *store, const char *owner, const char *digest, const char *id) {
+    Status status = OK;
+    TRY(begin(store, false));
+    TRY(execute(store,
+                "INSERT OR REPLACE INTO uploads (owner, digest, dataset)"
+                " SELECT owner, ?, id FROM datasets WHERE id = ? AND owner = ?",
+                VALUES(TEXT(digest), TEXT(id), TEXT(owner))));
+done:
+    return end(store, status);
+}
+
+Status store_upload_find(Store *store, const char *owner, const char *digest, int64_t keep_until,
+                         Arena *arena, Fitd__V1__Dataset **info) {
+    Status status = OK;
+    Cell cell = {arena, &fitd__v1__dataset__descriptor, NULL};
+    TRY(begin(store, true));
+    TRY(query(store,
+              "UPDATE datasets SET keep_until = max(keep_until, ?3) WHERE owner = ?1 AND id ="
+              " (SELECT dataset FROM uploads WHERE owner = ?1 AND digest = ?2) RETURNING info",
+              VALUES(TEXT(owner), TEXT(digest), INTEGER(keep_until)), read_cell, &cell));
+done:
+    *info = cell.value;
     return end(store, status);
 }
 

@@ -40,6 +40,13 @@ MUST_CHECK Status store_add(Store *store, Table table, const char *owner, Draft 
                             const ProtobufCMessage *info, int64_t keep_until, Arena *arena,
                             void *stored);
 
+/* Notes that an upload with this digest gave a dataset, for as long as that is stored. */
+MUST_CHECK Status store_upload_note(Store *store, const char *owner, const char *digest,
+                                    const char *id);
+/* Gives that dataset, or NULL, and keeps it at least until a Unix time. */
+MUST_CHECK Status store_upload_find(Store *store, const char *owner, const char *digest,
+                                    int64_t keep_until, Arena *arena, Fitd__V1__Dataset **info);
+
 /* Gives FAILED_PRECONDITION for an unfinished job, and for what a job still needs. */
 MUST_CHECK Status store_delete(Store *store, Table table, const char *owner, const char *id);
 

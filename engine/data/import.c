@@ -1,0 +1,200 @@
+/* An import's memory and scratch files, and raw tensors. readers/ has the file formats. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "engine/data/readers/reader.h"
+
+enum { PIECE_BYTES = 256 << 10, WORK_BETWEEN_CHECKS = 4 << 20, LISTED_SKIPPED = 1000 };
+
+struct Spool {
+    Import *import;
+    Spool *next;
+    FILE *file; /* until it is finished */
+    int64_t bytes;
+};
+
+Status import_create(const ImportSpec *spec, Import **created) {
+    Import *import = *created = calloc(1, sizeof *import);
+    if (!import) return status_out_of_memory();
+    struct statvfs disk;
+    import->spec = *spec;
+    import->disk_room = INT64_MAX;
+    /* The dataset's own file needs the other half. */
+    if (spec->directory && statvfs(spec->directory, &disk) == 0 && disk.f_blocks > 0)
+        import->disk_room = (int64_t)(disk.f_bavail * disk.f_frsize / 2);
+    return OK;
+}
+
+void import_destroy(Import *import) {
+    if (!import) return;
+    for (const Spool *spool = import->spools; spool; spool = spool->next)
+        if (spool->file) fclose(spool->file);
+    for (int i = 0; i < import->mapping_count; i++)
+        munmap((void *)import->mappings[i].data, (size_t)import->mappings[i].size);
+    arena_clear(&import->arena);
+    free(import);
+}
+
+Status import_map(Import *import, int descriptor, int64_t size, Bytes *bytes) {
+    *bytes = (Bytes){(const uint8_t *)"", 0};
+    if (size == 0) return OK;
+    void *data = mmap(NULL, (size_t)size, PROT_READ, MAP_SHARED, descriptor, 0);
+    if (data == MAP_FAILED) return status_from_errno("cannot map the data");
+    Bytes *mapping = ARENA_PUSH(&import->arena, import->mappings, import->mapping_count);
+    if (mapping)
+        *bytes = *mapping = (Bytes){data, size};
+    else
+        munmap(data, (size_t)size);
+    return allocated(mapping);
+}
+
+Status import_advance(Import *import, int64_t bytes) {
+    if ((import->work += bytes) < WORK_BETWEEN_CHECKS) return OK;
+    import->work = 0;
+    for (int i = 0; i < import->mapping_count; i++)
+        madvise((void *)import->mappings[i].data, (size_t)import->mappings[i].size, MADV_DONTNEED);
+    if (!import->spec.cancelled || !import->spec.cancelled(import->spec.context)) return OK;
+    return status_new(STATUS_CANCELLED, "reading the data was cancelled");
+}
+
+Status import_check_room(const Import *import, int64_t bytes) {
+    const int64_t limit = import->spec.limits.unpacked_bytes;
+    if (bytes > limit - import->unpacked)
+        return status_new(STATUS_RESOURCE_EXHAUSTED,
+                          "the data unpacks to more than the limit of %" PRId64 " bytes (%s)",
+                          limit, import->spec.limits.unpacked_name);
+    if (bytes <= import->disk_room - import->unpacked) return OK;
+    return status_new(STATUS_RESOURCE_EXHAUSTED,
+                      "the data unpacks to more than %" PRId64
+                      " bytes, which is all that the server's disk has room for",
+                      import->disk_room);
+}
+
+Status import_skip(Import *import, const char *name, const char *reason) {
+    DatasetOrigin *origin = &import->origin;
+    if (++origin->skipped_total > LISTED_SKIPPED) return OK;
+    Skipped *skipped = ARENA_PUSH(&import->arena, origin->skipped, origin->skipped_count);
+    if (!skipped) return status_out_of_memory();
+    *skipped = (Skipped){arena_printf(&import->arena, "%s", name),
+                         arena_printf(&import->arena, "%s", reason)};
+    return skipped->name && skipped->reason ? OK : status_out_of_memory();
+}
+
+Status import_add(Import *import, Columns *columns, DType dtype, Shape shape, const void *data) {
+    HostTensor *tensors = (HostTensor *)columns->tensors;
+    HostTensor *tensor = ARENA_PUSH(&import->arena, tensors, columns->count);
+    if (tensor) *tensor = (HostTensor){"", dtype, shape, (void *)data};
+    columns->tensors = tensors;
+    return allocated(tensor);
+}
+
+static int open_scratch_file(const char *directory) {
+    if (!directory) return memfd_create("spool", MFD_CLOEXEC);
+    char *path;
+    if (asprintf(&path, "%s/draft-XXXXXX", directory) < 0) return -1;
+    const int descriptor = mkostemp(path, O_CLOEXEC);
+    if (descriptor >= 0) unlink(path);
+    free(path);
+    return descriptor;
+}
+
+Status spool_create(Import *import, Spool **created) {
+    Spool *spool = *created = ARENA_NEW(&import->arena, Spool, 1);
+    if (!spool) return status_out_of_memory();
+    const int descriptor = open_scratch_file(import->spec.directory);
+    if (descriptor < 0) return status_from_errno("cannot make a scratch file");
+    *spool = (Spool){import, import->spools, fdopen(descriptor, "w+"), 0};
+    import->spools = spool;
+    if (!spool->file) close(descriptor);
+    return allocated(spool->file);
+}
+
+Status spool_write(void *context, const void *bytes, int64_t count) {
+    Spool *spool = context;
+    Status status = import_check_room(spool->import, count);
+    if (status) return status;
+    spool->import->unpacked += count;
+    spool->bytes += count;
+    if (fwrite_unlocked(bytes, 1, (size_t)count, spool->file) != (size_t)count)
+        return status_from_errno("cannot write a scratch file");
+    return import_advance(spool->import, count);
+}
+
+Status spool_finish(Spool *spool, Bytes *bytes) {
+    if (fflush(spool->file) != 0) return status_from_errno("cannot write a scratch file");
+    Status status = import_map(spool->import, fileno(spool->file), spool->bytes, bytes);
+    fclose(spool->file);
+    spool->file = NULL;
+    return status;
+}
+
+Status import_copy(Import *import, Bytes bytes, ByteSink *sink, void *context) {
+    Status status = OK;
+    for (int64_t at = 0; at < bytes.size; at += PIECE_BYTES) {
+        const int64_t count = min_i64(bytes.size - at, PIECE_BYTES);
+        TRY(sink(context, bytes.data + at, count));
+        TRY(import_advance(import, count));
+    }
+done:
+    return status;
+}
+
+static Status append(void *writer, const void *bytes, int64_t count) {
+    return dataset_writer_append(writer, bytes, count);
+}
+
+Status import_write(Import *import, const Dataset *dataset, ByteSink *sink, void *context) {
+    Status status = OK;
+    DatasetWriter writer;
+    TRY(dataset_writer_start(&writer, dataset, sink, context));
+    for (int i = 0; i < dataset_tensor_count(dataset); i++) {
+        const HostTensor *tensor = dataset_tensor(dataset, i);
+        TRY(import_copy(import, (Bytes){tensor->data, host_tensor_bytes(tensor)}, append, &writer));
+    }
+    TRY(dataset_writer_finish(&writer));
+done:
+    return status;
+}
+
+Status import_tensors(Dataset *dataset, Bytes elements) {
+    for (int i = 0; i < dataset_tensor_count(dataset); i++) {
+        HostTensor *tensor = (HostTensor *)dataset_tensor(dataset, i);
+        if (host_tensor_bytes(tensor) > elements.size) return INVALID("the tensors are cut off");
+        tensor->data = (void *)elements.data;
+        elements = bytes_from(elements, host_tensor_bytes(tensor));
+    }
+    return OK;
+}
+
+Status import_rows(Import *import, Dataset *dataset, Bytes elements) {
+    Status status = OK;
+    int64_t total = 0;
+    TRY(dataset_check(dataset, &total));
+    const int64_t described = dataset->rows, stride = total / described;
+    if (elements.size == 0 || elements.size % stride)
+        return INVALID("the upload has %" PRId64 " bytes, which are not whole rows of %" PRId64,
+                       elements.size, stride);
+    for (int64_t i = 0, offset = 0; i < dataset_tensor_count(dataset); i++) {
+        HostTensor *tensor = (HostTensor *)dataset_tensor(dataset, (int)i);
+        const int64_t width = host_tensor_bytes(tensor) / described;
+        Spool *spool;
+        Bytes column = {0};
+        TRY(spool_create(import, &spool));
+        for (int64_t at = offset; at < elements.size; at += stride) {
+            TRY(import_copy(import, (Bytes){elements.data + at, width}, spool_write, spool));
+            TRY(import_advance(import, stride - width));
+        }
+        TRY(spool_finish(spool, &column));
+        tensor->data = (void *)column.data;
+        tensor->shape.dims[0] = elements.size / stride;
+        offset += width;
+    }
+    TRY(dataset_check(dataset, &total));
+done:
+    return status;
+}

@@ -1,0 +1,31 @@
+/* Text as people save it, and the words and numbers in it. */
+#ifndef ENGINE_DATA_READERS_TEXT_H
+#define ENGINE_DATA_READERS_TEXT_H
+
+#include "engine/data/readers/reader.h"
+
+bool is_text(Bytes file);
+
+/* Gives UTF-8 with no byte-order mark, from UTF-8, UTF-16 or else Windows-1252. */
+MUST_CHECK Status text_decode(Import *import, Bytes file, Bytes *text);
+
+/* Without the spaces at its ends, no-break and zero-width ones included. */
+Bytes text_trim(Bytes text);
+
+/* UTF-8 with a terminator. There is room for any form of MAX_NAME_BYTES of text. */
+typedef struct {
+    char text[3 * MAX_NAME_BYTES + 8];
+} Word;
+
+/* Of the first MAX_NAME_BYTES. What is not UTF-8 is taken as Windows-1252. */
+Word text_to_word(Bytes text);
+/* Joins letters with their accents, as Unicode's form NFC has them. */
+void word_compose(Word *word);
+/* What words have in common that differ only in letter case, spacing or a final full stop. */
+Word word_key(const char *word);
+
+/* Whether `text` is a number with that decimal mark, and perhaps marks between its thousands.
+ * `value` may be NULL. */
+bool text_to_number(Bytes text, char decimal, double *value);
+
+#endif

@@ -1,0 +1,77 @@
+#include "engine/train/labels.h"
+
+#include <string.h>
+
+#include "engine/data/readers/text.h"
+
+static Status check_columns(const ReadOptions *model, const ReadOptions *data) {
+    const Names known = model->features, given = data->features;
+    if (!known.count || !given.count || model->no_header || data->no_header) return OK;
+    bool same = known.count == given.count;
+    for (int i = 0; same && i < known.count; i++)
+        same = strcmp(word_key(known.items[i]).text, word_key(given.items[i]).text) == 0;
+    if (same) return OK;
+    return INVALID("the data has the columns %s, but the model was trained on %s; upload it with "
+                   "those as features",
+                   names_text(given).text, names_text(known).text);
+}
+
+/* Sets each class's number among `known`, and gives the first class that has none, or -1. */
+static Status find_numbers(Names known, Names given, int32_t *numbers, int *unknown) {
+    json_t *index = names_index(known);
+    *unknown = -1;
+    for (int i = given.count - 1; i >= 0; i--) {
+        const json_t *number = json_object_get(index, given.items[i]);
+        numbers[i] = (int32_t)json_integer_value(number);
+        if (!number) *unknown = i;
+    }
+    Status status = allocated(index);
+    json_decref(index);
+    return status;
+}
+
+static Status renumber(Dataset *data, Names classes, const int32_t *numbers, Arena *arena) {
+    const int count = data->origin->options.class_names.count;
+    DatasetOrigin *origin = arena_copy(arena, data->origin, sizeof *origin);
+    if (!origin) return status_out_of_memory();
+    origin->options.class_names = classes;
+    data->origin = origin;
+    int same = 0;
+    while (same < count && numbers[same] == same) same++;
+    if (same == count) return OK;
+
+    HostTensor *y = arena_copy(arena, data->y.tensors, sizeof *y);
+    int32_t *labels = ARENA_NEW(arena, int32_t, data->rows);
+    if (!y || !labels) return status_out_of_memory();
+    for (int64_t row = 0; row < data->rows; row++) {
+        const int32_t label = ((const int32_t *)y->data)[row];
+        labels[row] = label >= 0 && label < count ? numbers[label] : -1;
+    }
+    y->data = labels;
+    data->y.tensors = y;
+    return OK;
+}
+
+Status labels_match(Model *model, ModelUse use, Arena *arena, Dataset *data) {
+    Status status = OK;
+    if (!data->origin) return OK;
+    const Names known = model_data_options(model)->class_names;
+    const Names given = data->origin->options.class_names;
+    int32_t *numbers = ARENA_NEW(arena, int32_t, given.count);
+    int unknown = -1;
+    TRY(allocated(numbers));
+    if (use != USE_FIT) TRY(check_columns(model_data_options(model), &data->origin->options));
+    if (use != USE_PREDICT && known.count && given.count) {
+        TRY(find_numbers(known, given, numbers, &unknown));
+        if (use != USE_FIT && unknown >= 0)
+            return INVALID("the data has the class \"%s\", but the model's classes are %s",
+                           given.items[unknown], names_text(known).text);
+        if (use != USE_FIT || (unknown < 0 && given.count < known.count))
+            TRY(renumber(data, known, numbers, arena));
+    }
+    const ReadOptions *options = &data->origin->options;
+    if (use == USE_FIT && (options->features.count || options->color_mode))
+        TRY(model_set_data_options(model, options));
+done:
+    return status;
+}

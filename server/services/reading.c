@@ -1,0 +1,144 @@
+#include "server/services/reading.h"
+
+#include <string.h>
+
+#include "common/checked.h"
+
+static Names names_of(char **items, size_t count) {
+    return (Names){(const char *const *)items, (int)min_i64((int64_t)count, INT32_MAX)};
+}
+
+static const char *text_of(const char *text) {
+    return *text ? text : NULL;
+}
+
+Status options_from_message(const Fitd__V1__ReadOptions *m, ReadOptions *options) {
+    *options = (ReadOptions){0};
+    if (!m) return OK;
+    *options = (ReadOptions){
+        .target = names_of(m->target, m->n_target),
+        .features = names_of(m->features, m->n_features),
+        .class_names = names_of(m->class_names, m->n_class_names),
+        .inputs_only = m->inputs_only,
+        .subset = text_of(m->subset),
+        .delimiter = text_of(m->delimiter),
+        .decimal = text_of(m->decimal),
+        .no_header = m->no_header,
+        .image_height = m->image_height,
+        .image_width = m->image_width,
+        .color_mode = text_of(m->color_mode),
+        .interpolation = text_of(m->interpolation),
+        .crop_to_aspect_ratio = m->crop_to_aspect_ratio,
+        .pad_to_aspect_ratio = m->pad_to_aspect_ratio,
+        .ignore_exif = m->ignore_exif,
+    };
+    return read_options_check(options);
+}
+
+/* Only these are ever kept with a dataset or a model. */
+Status options_to_message(const ReadOptions *o, Arena *arena, Fitd__V1__ReadOptions **message) {
+    Fitd__V1__ReadOptions m = FITD__V1__READ_OPTIONS__INIT;
+    m.target = (char **)o->target.items;
+    m.n_target = (size_t)o->target.count;
+    m.features = (char **)o->features.items;
+    m.n_features = (size_t)o->features.count;
+    m.class_names = (char **)o->class_names.items;
+    m.n_class_names = (size_t)o->class_names.count;
+    m.no_header = o->no_header;
+    m.image_height = (int32_t)o->image_height;
+    m.image_width = (int32_t)o->image_width;
+    m.color_mode = (char *)o->color_mode;
+    m.interpolation = (char *)o->interpolation;
+    m.crop_to_aspect_ratio = o->crop_to_aspect_ratio;
+    m.pad_to_aspect_ratio = o->pad_to_aspect_ratio;
+    m.ignore_exif = o->ignore_exif;
+    return allocated(*message = arena_copy(arena, &m, sizeof m));
+}
+
+static bool is_cancelled(void *call) {
+    return rpc_is_cancelled(call);
+}
+
+ImportSpec import_spec_of(RpcCall *call) {
+    const Flags *flags = services_of(call)->flags;
+    return (ImportSpec){
+        .limits = {flags->max_upload_size, flags->max_image_pixels, "--max-upload-size"},
+        .cancelled = is_cancelled,
+        .context = call,
+    };
+}
+
+static void take_image_shape(Ports inputs, ReadOptions *like) {
+    static const char *const modes[] = {[1] = "grayscale", [3] = "rgb", [4] = "rgba"};
+    const Shape shape = inputs.count == 1 ? inputs.ports[0].shape : SCALAR;
+    const int64_t channels = shape.rank == 4 ? shape.dims[3] : shape.rank == 3;
+    if (channels < 1 || channels >= COUNT_OF(modes) || !modes[channels]) return;
+    like->color_mode = modes[channels];
+    if (min_i64(shape.dims[1], shape.dims[2]) < 1) return;
+    like->image_height = shape.dims[1];
+    like->image_width = shape.dims[2];
+}
+
+Status options_of_model(RpcCall *call, const ModelSource *source, ReadOptions *like) {
+    Status status = OK;
+    const Services *services = services_of(call);
+    const ModelLimits *limits = &services->limits;
+    const Files *files = store_files(services->store);
+    Archive *archive = NULL;
+    Model *model = NULL;
+    TRY(source->file ? archive_read_config(files_path(files, source->file).text, limits, &archive)
+                     : archive_from_json(source->json, limits, &archive));
+    TRY(model_create(archive, NULL, limits, &model));
+    TRY(read_options_copy(model_data_options(model), rpc_scratch(call), like));
+    take_image_shape(model_inputs(model), like);
+done:
+    model_destroy(model);
+    return status;
+}
+
+static Status count_bytes(void *total, const void *bytes, int64_t count) {
+    (void)bytes;
+    *(int64_t *)total += count;
+    return OK;
+}
+
+static Status copy_bytes(void *place, const void *bytes, int64_t count) {
+    *(void **)place = mempcpy(*(void **)place, bytes, (size_t)count);
+    return OK;
+}
+
+Status dataset_from_files(RpcCall *call, const Fitd__V1__Files *message, const Recipe *recipe,
+                          const Dataset **result) {
+    Status status = OK;
+    Arena *arena = rpc_scratch(call);
+    Import *import = NULL;
+    const Dataset *read = NULL;
+    ImportSpec spec = import_spec_of(call);
+    spec.limits.unpacked_bytes = services_of(call)->flags->max_message_size;
+    spec.limits.unpacked_name = "--max-message-size; an upload may have more";
+    Bytes *files = ARENA_NEW(arena, Bytes, message->n_contents);
+    Dataset *dataset = ARENA_NEW(arena, Dataset, 1);
+    if (!files || !dataset) return status_out_of_memory();
+    for (size_t i = 0; i < message->n_contents; i++)
+        files[i] = (Bytes){message->contents[i].data, (int64_t)message->contents[i].len};
+    TRY(options_from_message(message->options, &spec.options));
+    spec.options.inputs_only |= recipe->options.use == USE_PREDICT;
+    TRY(options_of_model(call, &recipe->model, &spec.like));
+    TRY(import_create(&spec, &import));
+    TRY(import_files(import, files, (int)message->n_contents, &read));
+    /* A request has no place to say what was left out, and its rows would seem to be all. */
+    const DatasetOrigin *origin = read->origin;
+    if (origin && origin->paths && origin->skipped_count)
+        TRY(INVALID("%s: %s", origin->skipped[0].name, origin->skipped[0].reason));
+
+    int64_t size = 0;
+    TRY(dataset_write(read, count_bytes, &size));
+    void *copy = arena_alloc(arena, 1, (size_t)size), *end = copy;
+    TRY(allocated(copy));
+    TRY(dataset_write(read, copy_bytes, (void *)&end));
+    TRY(dataset_read(copy, size, arena, dataset));
+    *result = dataset;
+done:
+    import_destroy(import);
+    return status;
+}
