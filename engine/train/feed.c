@@ -66,7 +66,8 @@ int64_t feed_row_bytes(const FeedSpec *spec) {
 
 int64_t feed_device_bytes(const FeedSpec *spec) {
     int64_t bytes = 0;
-    for (int i = 0; i < column_count(spec); i++) bytes += device_rows(spec, i) * row_bytes(column(spec, i));
+    for (int i = 0; i < column_count(spec); i++)
+        bytes += device_rows(spec, i) * row_bytes(column(spec, i));
     return bytes;
 }
 
@@ -89,12 +90,12 @@ Status feed_lower(const FeedSpec *spec, Graph *g, int64_t size, Arena *arena, Ba
                                                cursor(g, CURSOR_ORDER_KEY));
     Value *rows = graph_map2(g, FN_INT_ADD, order, cursor(g, CURSOR_FIRST_ROW));
     if (spec->mixed_rows)
-        rows =
-            graph_map3(g, FN_RANDOM_PERMUTE, rows, graph_integer(g, (int32_t)spec->mixed_rows),
-                       graph_integer(g, (int32_t)spec->mix_key));
-    Value *slots = !spec->half_batches ? order
-                                       : graph_map2(g, FN_INT_REMAINDER, places,
-                                                    graph_integer(g, (int32_t)device_rows(spec, 0)));
+        rows = graph_map3(g, FN_RANDOM_PERMUTE, rows, graph_integer(g, (int32_t)spec->mixed_rows),
+                          graph_integer(g, (int32_t)spec->mix_key));
+    Value *slots = !spec->half_batches
+                       ? order
+                       : graph_map2(g, FN_INT_REMAINDER, places,
+                                    graph_integer(g, (int32_t)device_rows(spec, 0)));
     for (int i = 0; i < column_count(spec); i++) {
         const HostTensor *tensor = column(spec, i);
         DType dtype = dtype_is_float(tensor->dtype) ? DTYPE_F32 : DTYPE_I32;
@@ -246,7 +247,8 @@ done:
 Status feed_after_steps(Feed *feed) {
     const FeedSpec *spec = feed->spec;
     /* They stay in the kernel's cache for as long as it has room, but not in this process. */
-    if (spec->drop_pages && spec->file.start) madvise(spec->file.start, spec->file.bytes, MADV_DONTNEED);
+    if (spec->drop_pages && spec->file.start)
+        madvise(spec->file.start, spec->file.bytes, MADV_DONTNEED);
     if (!spec->half_batches) return OK;
     Status status =
         feed->stream->device->ops->fence_place(feed->stream, feed->used[feed->current % 2]);

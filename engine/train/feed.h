@@ -16,7 +16,7 @@ typedef struct {
     /* If not 0, the range is taken from all of that many rows in the order that the key gives. */
     int64_t mixed_rows;
     uint32_t mix_key;
-    int classes;     /* if y is known to number that many; else 0 */
+    int classes; /* if y is known to number that many; else 0 */
     Mapping file;
     bool drop_pages; /* of that file after use, since there is no room for them all */
     bool shuffle;

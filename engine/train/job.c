@@ -266,7 +266,8 @@ done:
 
 Status job_compile(Job *job, Device *device, PlanCache *cache, JobNeeds budget, JobNeeds *needs) {
     Status status = OK;
-    FOR_ALL_PASSES (pass, job) pass->data.drop_pages = pass->data.file.bytes > (size_t)budget.host_bytes;
+    FOR_ALL_PASSES (pass, job)
+        pass->data.drop_pages = pass->data.file.bytes > (size_t)budget.host_bytes;
     TRY(cache_frozen_layers(job, budget.host_bytes));
     double work = 0;
     FOR_ALL_PASSES (pass, job) work = fmax(work, pass->work);

@@ -196,7 +196,7 @@ def test_a_calls_own_uploads_expire_unless_someone_keeps_them(start_server, tmp_
         ({"validation_steps": 2**40}, "INVALID_ARGUMENT", "validation_steps"),
         ({"validation_freq": [0]}, "INVALID_ARGUMENT", "validation_freq"),
         ({"shuffle": "rows"}, "INVALID_ARGUMENT", "shuffle"),
-        ({"x": iter([X])}, "UNIMPLEMENTED", "list_iterator"),
+        ({"x": iter([X])}, "INVALID_ARGUMENT", "must be left out"),
         ({"epochs": 0}, "INVALID_ARGUMENT", "epochs"),
         ({"batch_size": 1.5}, "INVALID_ARGUMENT", "batch_size"),
         ({"seed": -1}, "INVALID_ARGUMENT", "seed"),

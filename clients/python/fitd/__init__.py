@@ -5,10 +5,10 @@
 """
 
 from fitd._client import Client, connect
-from fitd._data import Dataset
+from fitd._dataset import Dataset, Skipped
 from fitd._job import Event, History, Job
 from fitd._model import Problem
 from fitd._rpc import Error
 
-__all__ = ["Client", "Dataset", "Error", "Event", "History", "Job", "Problem", "connect"]
+__all__ = ["Client", "Dataset", "Error", "Event", "History", "Job", "Problem", "Skipped", "connect"]
 __version__ = "0.1.0"

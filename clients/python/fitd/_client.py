@@ -6,12 +6,17 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fitd import _keras, _options
-from fitd._data import Array, Data, Dataset, dataset_from, empty_array
+from fitd._arrays import Array, empty_array
+from fitd._batches import is_batches
+from fitd._data import Data, Purpose, data_from
+from fitd._dataset import Dataset
+from fitd._files import ReadOptions
 from fitd._job import History, Job
 from fitd._model import Model, Problem
 from fitd._options import CompileOptions, EvaluateOptions, FitOptions, PredictOptions, whole_number
@@ -33,14 +38,20 @@ def connect(address: str | None = None, token: str | None = None) -> Client:
     return Client(address or os.environ.get("FITD_SERVER") or "127.0.0.1:50051")
 
 
-def _validation_data(value: Any) -> Data | None:
-    if value is None:
-        return None
-    if not isinstance(value, list | tuple):
-        return Data(value)
-    if len(value) not in (2, 3):
-        raise invalid("validation_data must be (x, y), (x, y, sample_weight) or a dataset")
-    return Data(*value)
+def _labels(outputs: list[Array], names: list[str]) -> Array:
+    """One unit for two classes is the probability of the second."""
+    if not names:
+        raise invalid("the model knows no class names: it was not trained on named classes")
+    scores = outputs[0]
+    if len(outputs) > 1 or scores.ndim != 2 or scores.shape[1] < len(names) - (len(names) == 2):
+        raise invalid(
+            f"the model has no single output with a unit for each of {len(names)} classes"
+        )
+    if scores.shape[1] > 1:
+        return np.array(names)[scores[:, : len(names)].argmax(axis=1)]
+    if scores.min() < 0 or scores.max() > 1:
+        raise invalid("the model's output is no probability, so it needs a sigmoid to give labels")
+    return np.array(names)[(scores[:, 0] > 0.5).astype(int) * (len(names) - 1)]
 
 
 def _wait_or_cancel(job: Job) -> History:
@@ -57,7 +68,8 @@ class Client:
     """Threads may share one.
 
     A `model` is a Keras model, the path of a `.keras` or JSON file, JSON text, a dict, or a Job
-    that has trained one. `x` and `y` are arrays, or lists or dicts of arrays, or `x` is a Dataset.
+    that has trained one. `x` and `y` are arrays, DataFrames, or lists or dicts of arrays. Or `x` is
+    a Dataset, the path of a file or a folder, encoded images, or something that yields batches.
     """
 
     def __init__(self, address: str) -> None:
@@ -101,19 +113,29 @@ class Client:
         _options.check_names(options, FitOptions)
         Progress(verbose)
         request = _options.fit_request(model, batch_size, epochs, options)
-        data = Data(x, y, options.get("sample_weight"))
-        validation = _validation_data(options.get("validation_data"))
+        epochs_to_run = max(request.epochs - request.initial_epoch, 1)
+        steps = "steps_per_epoch", request.steps_per_epoch * epochs_to_run
+        data = data_from(self._connection, x, y, options.get("sample_weight"), steps=steps)
+        validation = self._validation_data(options.get("validation_data"), request.validation_steps)
+        request.batch_size = data.batch_size_for("batch_size", request.batch_size)
+        if validation:
+            request.validation_batch_size = validation.batch_size_for(
+                "validation_batch_size", request.validation_batch_size
+            )
+        if "shuffle" not in options:
+            request.shuffle = data.shuffles
         in_place = model if _keras.is_model(model) else None
         if in_place is not None:
             self._check_in_place(model, options)
 
-        sent = self._send_model(model, data)
+        sent = self._send_model(model, data, Purpose())
         if data.needs_upload or (validation and validation.needs_upload):
             self._check_before_upload(sent, request.compile, training=True)
         request.model.CopyFrom(sent.source)
-        request.data.CopyFrom(data.send(self._connection))
+        request.data.CopyFrom(data.send(Purpose(sent.source)))
         if validation:
-            request.validation_data.CopyFrom(validation.send(self._connection))
+            purpose = Purpose(sent.source, like=data.stored, testing=True)
+            request.validation_data.CopyFrom(validation.send(purpose))
         return self._submit(job_pb2.SubmitJobRequest(fit=request), in_place, verbose)
 
     def evaluate(
@@ -130,18 +152,21 @@ class Client:
         """Keras's `evaluate`: the loss, a list of the loss and the metrics, or a dict of them."""
         _options.check_names(options, EvaluateOptions)
         Progress(verbose)
-        data = Data(x, y, options.get("sample_weight"))
+        steps = whole_number("steps", options.get("steps"))
+        data = data_from(
+            self._connection, x, y, options.get("sample_weight"), steps=("steps", steps)
+        )
         request = job_pb2.EvaluateRequest(
-            steps=whole_number("steps", options.get("steps")),
+            steps=steps,
             compile=_options.compile_options(options),
-            batch_size=whole_number("batch_size", batch_size),
+            batch_size=data.batch_size_for("batch_size", whole_number("batch_size", batch_size)),
             execution=_options.execution_options(model, options),
         )
-        sent = self._send_model(model, data)
+        sent = self._send_model(model, data, Purpose(testing=True))
         if data.needs_upload:
             self._check_before_upload(sent, request.compile, training=False)
         request.model.CopyFrom(sent.source)
-        request.data.CopyFrom(data.send(self._connection))
+        request.data.CopyFrom(data.send(Purpose(sent.source, testing=True)))
         job = self._submit(job_pb2.SubmitJobRequest(evaluate=request), None, verbose)
         _wait_or_cancel(job)
         if return_dict:
@@ -155,21 +180,35 @@ class Client:
         x: Any,
         batch_size: int | None = None,
         verbose: Verbose = "auto",
+        *,
+        return_labels: bool = False,
         **options: Unpack[PredictOptions],
     ) -> Any:
-        """Keras's `predict`: an array, or a list or dict of them, as the model's outputs are."""
+        """Keras's `predict`: an array, or a list or dict of them, as the model's outputs are.
+
+        With `return_labels`, the name of each row's likeliest class comes in place of that.
+        """
         _options.check_names(options, PredictOptions)
         progress = Progress(verbose)
-        data = Data(x)
-        rows = whole_number("batch_size", batch_size)
         steps = whole_number("steps", options.get("steps"))
-        sent = self._send_model(model, data)
+        data = data_from(self._connection, x, steps=("steps", steps), inputs_only=True)
+        rows = data.batch_size_for("batch_size", whole_number("batch_size", batch_size))
+        purpose = Purpose(testing=True, inputs_only=True)
+        sent = self._send_model(model, data, purpose)
         if data.needs_upload:
             self._check_before_upload(sent, None, training=False)
         request = predict_pb2.StreamPredictionsRequest(
-            model=sent.source, data=data.send(self._connection), batch_size=rows, steps=steps
+            model=sent.source,
+            data=data.send(replace(purpose, model=sent.source)),
+            batch_size=rows,
+            steps=steps,
         )
-        return sent.nest_outputs(self._stream_predictions(request, progress))
+        outputs, names = self._stream_predictions(request, progress)
+        return _labels(outputs, names) if return_labels else sent.nest_outputs(outputs)
+
+    def class_names(self, model: Any) -> list[str]:
+        """The classes that the model was trained on, by their numbers. Empty if it knows none."""
+        return Model(self._connection, model).class_names()
 
     def check(self, model: Any, **options: Unpack[CompileOptions]) -> list[Problem]:
         """Everything in the model that the server cannot run. Empty if it will run."""
@@ -182,17 +221,35 @@ class Client:
                 problems.append(Problem("", "optimizer", error.message))
         return problems
 
-    def upload(self, x: Any, y: Any = None, sample_weight: Any = None) -> Dataset:
-        """Stores arrays on the server, for any number of calls, until they are deleted."""
-        data = Data(x, y, sample_weight)
-        return data.stored or data.upload(self._connection, temporary=False)
+    def upload(
+        self, x: Any, y: Any = None, sample_weight: Any = None, **options: Unpack[ReadOptions]
+    ) -> Dataset:
+        """Stores data on the server, for any number of calls, until it is deleted.
+
+        What the server already has is not sent again, and a broken upload goes on where it broke.
+        """
+        _options.check_names(options, ReadOptions)
+        data = data_from(self._connection, x, y, sample_weight, options=options)
+        return data.upload(Purpose(), temporary=False)
 
     def dataset(self, dataset_id: str) -> Dataset:
         """A dataset that was uploaded earlier."""
         request = dataset_pb2.GetDatasetRequest(dataset_id=dataset_id)
         with self._connection.errors():
             message = self._connection.datasets.GetDataset(request).dataset
-        return dataset_from(self._connection, message)
+        return Dataset(self._connection, message)
+
+    def datasets(self) -> list[Dataset]:
+        """All datasets, newest first."""
+        datasets: list[Dataset] = []
+        request = dataset_pb2.ListDatasetsRequest()
+        while True:
+            with self._connection.errors():
+                page = self._connection.datasets.ListDatasets(request)
+            datasets += (Dataset(self._connection, message) for message in page.datasets)
+            if not page.next_page_token:
+                return datasets
+            request.page_token = page.next_page_token
 
     def job(self, job_id: str) -> Job:
         """A job that was submitted earlier, by any process."""
@@ -212,6 +269,15 @@ class Client:
                 return jobs
             request.page_token = page.next_page_token
 
+    def _validation_data(self, value: Any, steps: int) -> Data | None:
+        if value is None:
+            return None
+        if not isinstance(value, list | tuple) or is_batches(value):
+            value = value, None
+        if len(value) not in (2, 3):
+            raise invalid("validation_data must be (x, y), (x, y, sample_weight) or a dataset")
+        return data_from(self._connection, *value, steps=("validation_steps", steps))
+
     @staticmethod
     def _check_in_place(model: Any, options: Mapping[str, Any]) -> None:
         """The trained state has to fit the optimizer that the Keras model holds."""
@@ -221,9 +287,9 @@ class Client:
             raise invalid("call model.compile() with an optimizer and a loss before fit()")
         _keras.check_optimizer(model.optimizer)
 
-    def _send_model(self, model: Any, data: Data) -> Model:
+    def _send_model(self, model: Any, data: Data, purpose: Purpose) -> Model:
         if _keras.is_model(model) and not model.built:
-            model.build(data.input_shapes)  # As Keras does on the first batch.
+            model.build(data.input_shapes(purpose))  # As Keras does on the first batch.
         return Model(self._connection, model)
 
     @staticmethod
@@ -244,8 +310,9 @@ class Client:
 
     def _stream_predictions(
         self, request: predict_pb2.StreamPredictionsRequest, progress: Progress
-    ) -> list[Array]:
+    ) -> tuple[list[Array], list[str]]:
         began = time.monotonic()
+        names: list[str] = []
         outputs: list[Array] = []
         unfilled: list[Array] = []
         stream = self._connection.predictions.StreamPredictions(request)
@@ -253,6 +320,7 @@ class Client:
             with self._connection.errors():
                 for response in stream:
                     if response.outputs:
+                        names = list(response.class_names)
                         outputs = [empty_array(spec) for spec in response.outputs]
                         unfilled = [output.reshape(-1).view(np.uint8) for output in outputs]
                     index, chunk = response.output_index, np.frombuffer(response.chunk, np.uint8)
@@ -265,4 +333,4 @@ class Client:
             stream.cancel()
             progress.clear()
         progress.finish(f"Predict {len(outputs[0])} rows", time.monotonic() - began, 0, {})
-        return outputs
+        return outputs, names

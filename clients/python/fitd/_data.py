@@ -1,178 +1,306 @@
-"""Arrays on their way to the server, and datasets that are already there."""
+"""The many forms of a call's `x` and `y`, checked but not yet sent."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import itertools
+import tempfile
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from fitd import _batches, _dataset, _files
+from fitd._arrays import (
+    NamedArrays,
+    chunks_of,
+    is_frame,
+    named_arrays,
+    named_weights,
+    spec_of,
+    tensor_of,
+)
+from fitd._dataset import Dataset
+from fitd._rpc import CHUNK_BYTES, Connection, Error, invalid
+from fitd.v1 import dataset_pb2, model_pb2, read_pb2, tensor_pb2
 
-from fitd._rpc import CHUNK_BYTES, Connection, invalid, unsupported
-from fitd.v1 import dataset_pb2, tensor_pb2
-
-Array = NDArray[Any]
-# By the name of the model's input or output, or "" to match by position.
-NamedArrays = list[tuple[str, Array]]
-
-# The API's types carry NumPy's names.
-_DATA_TYPES = {
-    name.removeprefix("DATA_TYPE_").lower(): number for name, number in tensor_pb2.DataType.items()
-}
-_DTYPE_NAMES = {number: name for name, number in _DATA_TYPES.items()} | {0: "float32"}
+# Each becomes a row of full size in the server's memory, however small its file is.
+_INLINE_IMAGES = 16
 
 
 @dataclass(frozen=True)
-class Dataset:
-    """Data that the server holds. It stands in for `x` and `y`."""
+class Purpose:
+    """What the data is for, which decides how files are read."""
 
-    id: str
-    rows: int
-    size_bytes: int
-    _shapes: dict[str, tuple[int, ...]] | list[tuple[int, ...]] = field(repr=False, compare=False)
-    _connection: Connection = field(repr=False, compare=False)
-
-    def delete(self) -> None:
-        """Deletes it from the server, also for others who have uploaded the same data."""
-        request = dataset_pb2.DeleteDatasetRequest(dataset_id=self.id)
-        with self._connection.errors():
-            self._connection.datasets.DeleteDataset(request)
+    model: model_pb2.ModelSource | None = None
+    like: Dataset | None = None  # For validation, the training data.
+    testing: bool = False
+    inputs_only: bool = False
 
 
-def dataset_from(connection: Connection, message: dataset_pb2.Dataset) -> Dataset:
-    named = {spec.name: tuple(spec.shape) for spec in message.x}
-    shapes = [tuple(spec.shape) for spec in message.x] if "" in named else named
-    return Dataset(message.id, message.rows, message.size_bytes, shapes, connection)
+def _shapes(specs: Sequence[tensor_pb2.TensorSpec]) -> Any:
+    shapes = [(None, *spec.shape[1:]) for spec in specs]
+    if specs[0].name:
+        return {spec.name: shape for spec, shape in zip(specs, shapes, strict=True)}
+    return shapes[0] if len(shapes) == 1 else shapes
 
 
-def empty_array(spec: tensor_pb2.TensorSpec) -> Array:
-    return np.empty(tuple(spec.shape), np.dtype(_DTYPE_NAMES[spec.dtype]).newbyteorder("<"))
+def _raw_tensors(*sides: NamedArrays) -> dataset_pb2.RawTensors:
+    x, y, weights = ([spec_of(*named) for named in side] for side in sides)
+    return dataset_pb2.RawTensors(x=x, y=y, sample_weight=weights)
 
 
-def _array(value: Any, what: str) -> Array:
-    if isinstance(value, str | os.PathLike):
-        raise unsupported(f"a path as {what}, in place of arrays,")
-    if not hasattr(value, "__array__") and not isinstance(value, list | tuple):
-        raise unsupported(f"a {type(value).__name__} as {what}, in place of arrays,")
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise invalid(f"{what} is not an array: {error}") from None
-    if array.dtype.name == "bfloat16":
-        array = array.astype(np.float32)
-    if array.dtype.name not in _DATA_TYPES:
-        raise invalid(f"{what} has dtype {array.dtype}, and must hold real numbers")
-    if array.ndim == 0 or array.size == 0:
-        raise invalid(f"{what} has shape {array.shape}, and must hold at least one row of values")
-    return array
+class Data(ABC):
+    stored: Dataset | None = None  # Once it is on the server.
+    shuffles = True  # Whether a fit does, unless it is told.
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    @property
+    def needs_upload(self) -> bool:
+        return self.stored is None
+
+    def batch_size_for(self, name: str, given: int) -> int:
+        """What the argument of that name comes to. 0 stands for the default."""
+        return given
+
+    def input_shapes(self, purpose: Purpose) -> Any:
+        """As Keras's `build` takes them."""
+        return _shapes(self._store(purpose)._message.x)
+
+    @abstractmethod
+    def upload(self, purpose: Purpose, *, temporary: bool) -> Dataset: ...
+
+    def send(self, purpose: Purpose) -> dataset_pb2.DataSource:
+        return dataset_pb2.DataSource(dataset_id=self._store(purpose).id)
+
+    def _store(self, purpose: Purpose) -> Dataset:
+        # Only the server can tell when it may go: other callers may hold the same id.
+        self.stored = self.stored or self.upload(purpose, temporary=True)
+        return self.stored
 
 
-def _named_arrays(value: Any, what: str) -> NamedArrays:
-    if value is None:
-        return []
-    if isinstance(value, Mapping):
-        return [(str(key), _array(value[key], f"{what}[{key!r}]")) for key in sorted(value)]
-    # A list of arrays is one array for each input. A list of numbers or of lists is one array.
-    if isinstance(value, list | tuple) and value and all(getattr(v, "ndim", 0) for v in value):
-        return [("", _array(item, f"{what}[{i}]")) for i, item in enumerate(value)]
-    return [("", _array(value, what))]
+class Stored(Data):
+    def __init__(self, connection: Connection, dataset: Dataset) -> None:
+        super().__init__(connection)
+        self.stored = self._dataset = dataset
+
+    def upload(self, purpose: Purpose, *, temporary: bool) -> Dataset:
+        return self._dataset
 
 
-def _weights(value: Any, rows: int) -> NamedArrays:
-    """An output whose weights are None counts each row once."""
-    ones = np.broadcast_to(np.float32(1), rows)
-    if isinstance(value, Mapping):
-        value = {key: ones if part is None else part for key, part in value.items()}
-    elif isinstance(value, list | tuple):
-        value = [ones if part is None else part for part in value]
-    return _named_arrays(value, "sample_weight")
-
-
-def _spec(name: str, array: Array) -> tensor_pb2.TensorSpec:
-    return tensor_pb2.TensorSpec(name=name, dtype=_DATA_TYPES[array.dtype.name], shape=array.shape)
-
-
-def _chunks(array: Array) -> Iterator[bytes]:
-    """The array in row-major little-endian order, never copied whole (it may be a mapped file)."""
-    rows = max(1, CHUNK_BYTES * len(array) // array.nbytes)
-    for start in range(0, len(array), rows):
-        block = np.ascontiguousarray(array[start : start + rows], array.dtype.newbyteorder("<"))
-        flat = block.reshape(-1).view(np.uint8)
-        for offset in range(0, len(flat), CHUNK_BYTES):
-            yield flat[offset : offset + CHUNK_BYTES].tobytes()
-
-
-def _tensor(name: str, array: Array) -> tensor_pb2.Tensor:
-    dtype, data = _DATA_TYPES[array.dtype.name], b"".join(_chunks(array))
-    return tensor_pb2.Tensor(name=name, dtype=dtype, shape=array.shape, data=data)
-
-
-class Data:
-    """A call's `x`, `y` and `sample_weight`, checked but not yet sent."""
-
-    def __init__(self, x: Any, y: Any = None, sample_weight: Any = None) -> None:
-        self.stored = x if isinstance(x, Dataset) else None
-        if self.stored and y is not None:
-            raise invalid("y must be left out when x is an uploaded dataset")
-        if self.stored and sample_weight is not None:
-            raise invalid("an uploaded dataset has its own sample_weight: give it to upload()")
-        self.x = [] if self.stored else _named_arrays(x, "x")
-        self.y = _named_arrays(y, "y")
-        if not self.stored and not self.x:
+class Arrays(Data):
+    def __init__(self, connection: Connection, x: Any, y: Any, sample_weight: Any) -> None:
+        super().__init__(connection)
+        self.x, self.y = named_arrays(x, "x"), named_arrays(y, "y")
+        if not self.x:
             raise invalid("x is missing")
         if len({len(array) for _, array in self.x + self.y}) > 1:
             x_rows, y_rows = (", ".join(str(len(a)) for _, a in part) for part in (self.x, self.y))
             raise invalid(f"the arrays differ in rows: x has {x_rows} and y has {y_rows or 'none'}")
-        rows = self.stored.rows if self.stored else len(self.x[0][1])
-        self.weights = _weights(sample_weight, rows)
-        if wrong := [len(array) for _, array in self.weights if len(array) != rows]:
-            raise invalid(f"sample_weight has {wrong[0]} rows, and x has {rows}")
+        self._sides = self.x, self.y, named_weights(sample_weight, len(self.x[0][1]))
+        self._all = [array for side in self._sides for _, array in side]
 
     @property
     def needs_upload(self) -> bool:
-        return sum(array.nbytes for _, array in self.x + self.y + self.weights) > CHUNK_BYTES
+        return sum(array.nbytes for array in self._all) > CHUNK_BYTES
 
-    @property
-    def input_shapes(self) -> Any:
-        """As Keras's `build` takes them."""
-        if self.stored:
-            shapes = self.stored._shapes
-        else:
-            shapes = (
-                {n: a.shape for n, a in self.x} if self.x[0][0] else [a.shape for _, a in self.x]
-            )
-        if isinstance(shapes, dict):
-            return {name: (None, *shape[1:]) for name, shape in shapes.items()}
-        batched = [(None, *shape[1:]) for shape in shapes]
-        return batched[0] if len(batched) == 1 else batched
+    def input_shapes(self, purpose: Purpose) -> Any:
+        return _shapes(_raw_tensors(*self._sides).x)
 
-    def upload(self, connection: Connection, *, temporary: bool) -> Dataset:
-        def requests() -> Iterator[dataset_pb2.UploadDatasetRequest]:
-            raw = dataset_pb2.RawTensors(
-                x=[_spec(*named) for named in self.x],
-                y=[_spec(*named) for named in self.y],
-                sample_weight=[_spec(*named) for named in self.weights],
-            )
-            header = dataset_pb2.DatasetHeader(raw=raw)
-            yield dataset_pb2.UploadDatasetRequest(header=header, temporary=temporary)
-            for _, array in self.x + self.y + self.weights:
-                for chunk in _chunks(array):
-                    yield dataset_pb2.UploadDatasetRequest(chunk=chunk)
+    def upload(self, purpose: Purpose, *, temporary: bool) -> Dataset:
+        def pieces() -> Iterator[bytes]:
+            return (chunk for array in self._all for chunk in chunks_of(array))
 
-        with connection.errors():
-            return dataset_from(connection, connection.datasets.UploadDataset(requests()).dataset)
+        header = dataset_pb2.DatasetHeader(raw=_raw_tensors(*self._sides))
+        return _dataset.upload(self._connection, header, pieces, temporary=temporary)
 
-    def send(self, connection: Connection) -> dataset_pb2.DataSource:
-        if self.stored:
-            return dataset_pb2.DataSource(dataset_id=self.stored.id)
+    def send(self, purpose: Purpose) -> dataset_pb2.DataSource:
         if self.needs_upload:
-            # Only the server can tell when it may go: other callers may hold the same id.
-            return dataset_pb2.DataSource(dataset_id=self.upload(connection, temporary=True).id)
-        tensors = dataset_pb2.Tensors(
-            x=[_tensor(*named) for named in self.x],
-            y=[_tensor(*named) for named in self.y],
-            sample_weight=[_tensor(*named) for named in self.weights],
-        )
+            return super().send(purpose)
+        x, y, weights = ([tensor_of(*named) for named in side] for side in self._sides)
+        tensors = dataset_pb2.Tensors(x=x, y=y, sample_weight=weights)
         return dataset_pb2.DataSource(tensors=tensors)
+
+
+class Batches(Data):
+    """Read once, and never held whole."""
+
+    def __init__(
+        self, connection: Connection, source: Any, limit: int | None, *, inputs_only: bool
+    ) -> None:
+        super().__init__(connection)
+        self._rest = _batches.read(source, limit, inputs_only=inputs_only)
+        first = next(self._rest, None)
+        if first is None:
+            raise invalid("x has no batches; a generator can be used only once")
+        self._first = first
+        self.shuffles = _batches.is_py_dataset(source) and limit is None
+
+    def batch_size_for(self, name: str, given: int) -> int:
+        own = len(self._first[0][0][1])
+        if given not in (0, own):
+            raise invalid(f"{name} must be left out, since the data comes in batches of {own}")
+        return own
+
+    def input_shapes(self, purpose: Purpose) -> Any:
+        return _shapes(_raw_tensors(*self._first).x)
+
+    def upload(self, purpose: Purpose, *, temporary: bool) -> Dataset:
+        rows = _raw_tensors(*self._first)
+        for spec in (*rows.x, *rows.y, *rows.sample_weight):
+            spec.shape[0] = -1
+        header = dataset_pb2.DatasetHeader(rows=rows)
+        first = dataset_pb2.UploadDatasetRequest(header=header, temporary=temporary)
+        batches = itertools.chain([self._first], self._rest)
+        return _dataset.stream(self._connection, first, map(_batches.row_bytes, batches))
+
+
+class Files(Data):
+    """A path, a file's bytes or a list of images, and perhaps a file of targets."""
+
+    def __init__(self, connection: Connection, x: Any, y: Any, options: Mapping[str, Any]) -> None:
+        super().__init__(connection)
+        self._given = x
+        self._x = x if isinstance(x, _files.Piece) else _files.content_of(x)
+        self._y = _files.piece_of(b"" if y is None else y)
+        self._options = _files.read_options(options)
+        if y is not None and not self._y.size:
+            raise invalid("the file of targets is empty")
+
+    def upload(self, purpose: Purpose, *, temporary: bool) -> Dataset:
+        header = dataset_pb2.DatasetHeader()
+        header.file.size_bytes, header.file.y_size_bytes = self._x.size, self._y.size
+        header.file.options.CopyFrom(self._options_for(purpose))
+        like = purpose.like._message.options if purpose.like else read_pb2.ReadOptions()
+        if purpose.like and (like.features or like.color_mode):
+            header.like_dataset_id = purpose.like.id
+        elif purpose.model is not None:
+            header.like_model.CopyFrom(purpose.model)
+        try:
+            dataset = _dataset.upload(self._connection, header, self._pieces, temporary=temporary)
+        except Error as error:
+            path = _files.is_file(self._given) and not isinstance(self._given, bytes)
+            if not path or str(self._given) in error.message:
+                raise
+            raise Error(error.code, f"{self._given}: {error.message}") from None
+        self._report_skipped(dataset, silent=not temporary)
+        return dataset
+
+    def send(self, purpose: Purpose) -> dataset_pb2.DataSource:
+        given = self._given if isinstance(self._given, list | tuple) else [self._given]
+        small = len(given) <= _INLINE_IMAGES and self._x.size <= CHUNK_BYTES and not self._y.size
+        if self.stored or purpose.like or not small or not all(isinstance(g, bytes) for g in given):
+            return super().send(purpose)
+        files = dataset_pb2.Files(contents=given, options=self._options_for(purpose))
+        return dataset_pb2.DataSource(files=files)
+
+    def _pieces(self) -> Iterator[bytes]:
+        return itertools.chain(self._x.read(), self._y.read())
+
+    def _options_for(self, purpose: Purpose) -> read_pb2.ReadOptions:
+        options = read_pb2.ReadOptions(
+            inputs_only=purpose.inputs_only, subset="test" if purpose.testing else ""
+        )
+        options.MergeFrom(self._options)
+        return options
+
+    def _report_skipped(self, dataset: Dataset, *, silent: bool) -> None:
+        if not dataset.skipped or not dataset._message.options.color_mode:
+            return
+        first = dataset.skipped[0]
+        if isinstance(self._given, list | tuple):  # The rows would not match the list.
+            raise invalid(f"image {int(first.partition('.')[0])}: {first.reason}")
+        if not silent:
+            message = f"skipped {dataset.skipped_count} files, like {first}: {first.reason}"
+            warnings.warn(message, stacklevel=2)
+
+
+class Frame(Data):
+    """A DataFrame is a table to the server where its column names matter, and else an array."""
+
+    def __init__(
+        self, connection: Connection, x: Any, y: Any, weights: Any, options: Mapping[str, Any]
+    ) -> None:
+        super().__init__(connection)
+        self._x, self._y, self._weights, self._options = x, y, weights, dict(options)
+
+    def input_shapes(self, purpose: Purpose) -> Any:
+        return self._choose(purpose).input_shapes(purpose)
+
+    def upload(self, purpose: Purpose, *, temporary: bool) -> Dataset:
+        return self._choose(purpose).upload(purpose, temporary=temporary)
+
+    def send(self, purpose: Purpose) -> dataset_pb2.DataSource:
+        data = self._choose(purpose)
+        source = data.send(purpose)
+        self.stored = data.stored
+        return source
+
+    def _known(self, purpose: Purpose) -> read_pb2.ReadOptions:
+        if purpose.like and purpose.like.features:
+            return purpose.like._message.options
+        if purpose.model is None:
+            return read_pb2.ReadOptions()
+        with self._connection.errors():
+            request = model_pb2.CheckModelRequest(model=purpose.model)
+            return self._connection.models.CheckModel(request).data_options
+
+    def _choose(self, purpose: Purpose) -> Data:
+        x, y, options, known = self._x, self._y, dict(self._options), self._known(purpose)
+        has_text = hasattr(y, "dtype") and y.ndim == 1 and getattr(y.dtype, "kind", "") in "OUT"
+        if has_text and len(y) == len(x):
+            options["target"] = known.target[0] if known.target else getattr(y, "name", None) or "y"
+            if options["target"] in x.columns:
+                raise invalid(f"x has the column {options['target']!r}, which is its target")
+            x, y = x.assign(**{str(options["target"]): list(y)}), None
+        if y is not None and options:
+            raise invalid(f"y must be left out when {next(iter(options))} is given")
+        if y is None and (options or known.features):
+            if self._weights is not None:
+                raise invalid("sample_weight needs y as numbers; or use class_weight")
+            file = tempfile.TemporaryFile()  # noqa: SIM115 (it closes with the Piece)
+            x.to_csv(file, index=False, mode="wb")
+            options = {"delimiter": ",", "decimal": ".", **options}
+            return Files(self._connection, _files.Piece(file, file.tell()), None, options)
+        if known.features:
+            if absent := [name for name in known.features if name not in map(str, x.columns)]:
+                raise invalid(f"x has no column {absent[0]!r}, which the model was trained on")
+            x = x.rename(columns=str)[list(known.features)]
+        return Arrays(self._connection, x, y, self._weights)
+
+
+def data_from(
+    connection: Connection,
+    x: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    options: Mapping[str, Any] | None = None,
+    steps: tuple[str, int] = ("", 0),
+    inputs_only: bool = False,
+) -> Data:
+    """`steps` is the name of an argument that limits the batches, and the limit, or 0."""
+    options = {name: value for name, value in (options or {}).items() if value is not None}
+    if is_frame(x):
+        return Frame(connection, x, y, sample_weight, options)
+    if _files.is_file(x) or (isinstance(x, list | tuple) and x and all(map(_files.is_file, x))):
+        if y is not None and not _files.is_file(y):
+            raise invalid("y must be a file too, or left out, when x is a file")
+        if sample_weight is not None:
+            raise invalid("sample_weight cannot go with a file; use class_weight")
+        return Files(connection, x, y, options)
+    if options:
+        raise invalid(f"{next(iter(options))} applies only to files and data frames")
+    if not isinstance(x, Dataset) and not _batches.is_batches(x):
+        return Arrays(connection, x, y, sample_weight)
+    if y is not None:
+        raise invalid("y must be left out when x is an uploaded dataset or comes in batches")
+    if sample_weight is not None:
+        raise invalid("such data has its own sample_weight: give it to upload(), or in each batch")
+    if isinstance(x, Dataset):
+        return Stored(connection, x)
+    if not steps[1] and _batches.is_endless(x):
+        raise invalid(f"the dataset is endless, so it needs {steps[0] or 'an end'}")
+    return Batches(connection, x, steps[1] or None, inputs_only=inputs_only)

@@ -6,11 +6,16 @@ import json
 import shutil
 import sys
 import tempfile
+import weakref
 import zipfile
 from pathlib import Path
 from typing import IO, Any
 
 from fitd._rpc import invalid, unsupported
+
+# What the server has noted in a trained model's file, such as its class names. Keras keeps none of
+# it, so it is kept here for as long as the model lives.
+_notes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def is_model(value: Any) -> bool:
@@ -47,6 +52,8 @@ def save(model: Any, file: IO[bytes]) -> None:
                     if member.filename == "metadata.json":
                         metadata = json.load(source)
                         metadata.pop("date_saved", None)
+                        if notes := _notes.get(model):
+                            metadata["fitd"] = notes
                         target.write(json.dumps(metadata).encode())
                     else:
                         shutil.copyfileobj(source, target)
@@ -61,3 +68,5 @@ def load_state(model: Any, path: Path) -> None:
     if not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
     model.load_weights(path)
+    with zipfile.ZipFile(path) as archive:
+        _notes[model] = json.loads(archive.read("metadata.json")).get("fitd")

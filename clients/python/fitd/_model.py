@@ -13,7 +13,7 @@ from typing import IO, Any
 import grpc
 
 from fitd import _keras
-from fitd._data import Array
+from fitd._arrays import Array
 from fitd._job import Job
 from fitd._rpc import CHUNK_BYTES, Connection, Error, invalid
 from fitd.v1 import model_pb2
@@ -111,6 +111,13 @@ class Model:
     @property
     def is_compiled(self) -> bool:
         return self._job is not None or bool(self._config.get("compile_config"))
+
+    def class_names(self) -> list[str]:
+        with self._connection.errors():
+            response = self._connection.models.CheckModel(
+                model_pb2.CheckModelRequest(model=self.source)
+            )
+        return list(response.data_options.class_names)
 
     def problems(self, options: model_pb2.CompileOptions | None = None) -> list[Problem]:
         request = model_pb2.CheckModelRequest(model=self.source, compile=options)

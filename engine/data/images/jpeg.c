@@ -3,8 +3,9 @@
 
 #include "engine/data/images/image.h"
 
-#include <jerror.h>
 #include <jpeglib.h>
+/* It numbers its codes by the version that the header above defines. */
+#include <jerror.h>
 
 /* Encoders write about ten. Each one costs a pass over the image, however short it is. */
 enum { MAX_SCANS = 100 };

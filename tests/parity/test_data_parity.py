@@ -1,0 +1,69 @@
+"""Folders and batches, against what Keras makes of the same."""
+
+import warnings
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+
+SIZES = [(37, 53), (90, 20), (7, 5), (24, 16), (1, 9)]
+
+
+@pytest.fixture
+def photos(tmp_path):
+    random = np.random.default_rng(0)
+    for name in ("dog", "Cat"):
+        (tmp_path / name).mkdir()
+        for i, size in enumerate(SIZES):
+            pixels = random.integers(0, 256, (*size, 3), dtype="uint8")
+            Image.fromarray(pixels).save(tmp_path / name / f"{i}.png")
+    return tmp_path
+
+
+@pytest.mark.parametrize("options", [{}, {"crop_to_aspect_ratio": True}])
+def test_resizing(client, photos, options):
+    data = client.upload(photos, image_size=(24, 16), **options)
+    for path, ours in zip(data.paths()[: len(SIZES)], data.head(len(SIZES))[0], strict=True):
+        pixels = np.asarray(Image.open(photos / path), "float32")
+        theirs = keras.ops.image.resize(pixels, (24, 16), antialias=False, **options)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=0.501)
+
+
+def test_class_names_stay_with_a_model_that_keras_still_loads(client, photos, tmp_path_factory):
+    layers = [keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), keras.layers.Dense(2)]
+    model = keras.Sequential([keras.Input((6, 4, 3)), *layers])
+    model.compile("adam", keras.losses.CategoricalCrossentropy(from_logits=True))
+    job = client.fit(model, photos, verbose=0).job
+    path = job.download(tmp_path_factory.mktemp("model") / "trained.keras")
+    assert client.class_names(model) == client.class_names(path) == ["Cat", "dog"]
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        loaded = keras.saving.load_model(path)
+    x, _ = client.upload(photos, image_size=(6, 4)).head(10)
+    np.testing.assert_allclose(client.predict(model, photos, verbose=0), loaded(x), atol=1e-5)
+
+
+class Pairs(keras.utils.PyDataset):
+    x = np.random.default_rng(0).normal(size=(23, 3)).astype("float32")
+
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        x = self.x[5 * index : 5 * index + 5]
+        return x, x.sum(axis=1, keepdims=True)
+
+
+def test_a_py_dataset_trains_as_in_keras(client):
+    ours, theirs = (
+        keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")]) for _ in range(2)
+    )
+    for model in (ours, theirs):
+        model.compile("sgd", "mse")
+    options = {"epochs": 2, "shuffle": False, "verbose": 0, "validation_data": Pairs()}
+    history = client.fit(ours, Pairs(), **options).history
+    for name, values in theirs.fit(Pairs(), **options).history.items():
+        np.testing.assert_allclose(history[name], values, rtol=1e-4)
+    np.testing.assert_allclose(
+        client.predict(ours, Pairs(), verbose=0), theirs(Pairs.x), rtol=1e-4, atol=1e-6
+    )
