@@ -20,6 +20,8 @@ static const struct {
     [OP_SUM_ROWS] = {"sum_rows", 0},
     [OP_SCATTER] = {"scatter", 0},
     [OP_UPDATE_ROWS] = {"update_rows", sizeof(UpdateAttributes)},
+    [OP_RECURRENT] = {"recurrent", sizeof(RecurrentAttributes)},
+    [OP_RECURRENT_GRAD] = {"recurrent_grad", sizeof(RecurrentAttributes)},
 };
 
 const char *op_name(OpKind kind) {
@@ -54,4 +56,18 @@ int update_slot_count(UpdateRule rule) {
     static const int counts[] = {UPDATE_RULES(X)};
 #undef X
     return counts[rule];
+}
+
+CellSizes cell_sizes(CellKind cell) {
+    static const CellSizes sizes[CELL_KIND_COUNT] = {
+        [CELL_SIMPLE] = {1, 1, 1},
+        [CELL_LSTM] = {4, 2, LSTM_FACTORS},
+        [CELL_GRU] = {3, 1, GRU_FACTORS},
+        [CELL_GRU_RESET_FIRST] = {3, 1, GRU_FACTORS},
+    };
+    return sizes[cell];
+}
+
+int cell_operand_count(CellKind cell, bool has_noise) {
+    return has_noise || cell == CELL_GRU_RESET_FIRST ? cell_sizes(cell).gates : 1;
 }

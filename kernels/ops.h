@@ -9,6 +9,7 @@
 #ifndef KERNELS_OPS_H
 #define KERNELS_OPS_H
 
+#include "kernels/math/gate.h"
 #include "kernels/math/pointwise.h"
 #include "kernels/math/update.h"
 #include "kernels/tensor.h"
@@ -75,6 +76,18 @@ typedef enum {
      * is OP_UPDATE with the list's table for a gradient, but if `lazy`, only on the listed rows. */
     OP_UPDATE_ROWS,
 
+    /* RecurrentAttributes. T steps of a cell with U units, G gates, S states and F factors:
+     * x (T, N, G U), kernel (U, G U), initial (S, N, U), mask (T, N), bias (U), [noise (G, N, U)]
+     * -> y (T, N, U), the last state (S, N, U), [factors (T, N, F U), operands (P, T, N, U)].
+     * x is each gate's input, and y the hidden state h after each step. Gate i adds to its input
+     * the product of its operand, which is h noise[i], and its columns of the kernel. Where the
+     * mask is 0, the state stays and the factors are 0. Only CELL_GRU reads the bias. The last two
+     * outputs are for the gradient; P is `cell_operand_count`. */
+    OP_RECURRENT,
+    /* dy, kernel, dstate, mask, factors, [noise] -> dx, dinitial, and for CELL_GRU the gradient of
+     * the products (T, N, G U), which for other cells is dx. dy's first two strides may be any. */
+    OP_RECURRENT_GRAD,
+
     OP_KIND_COUNT
 } OpKind;
 
@@ -139,6 +152,36 @@ typedef struct {
 typedef struct {
     int32_t logarithm;
 } SoftmaxAttributes;
+
+/* In order of the gates, where ' marks an activation's slope and h and c are the old state: */
+typedef enum {
+    CELL_SIMPLE, /* y = activation(sum). Its factor is y'. */
+    /* Gates i, f, g, o, and states h, c. y = o a, where a = activation(f c + i g).
+     * Factors: g i', c f', i g', a o', o a', f. */
+    CELL_LSTM,
+    /* Gates z, r, n. y = z h + (1 - z) n, where n = activation(input + r q), q = product + bias.
+     * Factors: (h - n) z', q r', (1 - z) n', z, r. */
+    CELL_GRU,
+    /* The same, but r multiplies n's operand (0 at a masked step), and the second factor is h r'.
+     */
+    CELL_GRU_RESET_FIRST,
+    CELL_KIND_COUNT
+} CellKind;
+
+enum { LSTM_FACTORS = 6, GRU_FACTORS = 5 };
+
+typedef struct {
+    CellKind cell;
+    GateFunction activation, gate_activation; /* the first is that of y, g, a and n */
+} RecurrentAttributes;
+
+typedef struct {
+    int gates, states, factors;
+} CellSizes;
+
+CellSizes cell_sizes(CellKind cell);
+/* 1 if the gates all have the same operand, and otherwise as many as they are. */
+int cell_operand_count(CellKind cell, bool has_noise);
 
 /* One op on operands of known layouts. */
 typedef struct {

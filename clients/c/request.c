@@ -24,6 +24,7 @@ static const struct {
     USE(batch_size, FOR_JOB | FOR_PREDICT),
     USE(epochs, FOR_FIT),
     USE(no_shuffle, FOR_FIT),
+    USE(reset_states, FOR_FIT),
     USE(sparse_adam, FOR_FIT | FOR_CHECK),
     USE(no_cache_frozen, FOR_FIT),
     USE(validation_split, FOR_FIT),
@@ -194,6 +195,7 @@ static void copy_options(const fitd_request *given, Request *request) {
     fit->validation_batch_size = given->validation_batch_size;
     fit->shuffle_option_case = FITD__V1__FIT_REQUEST__SHUFFLE_OPTION_SHUFFLE;
     fit->shuffle = !given->no_shuffle;
+    fit->reset_states = given->reset_states != 0;
     fit->cache_frozen_option_case = FITD__V1__FIT_REQUEST__CACHE_FROZEN_OPTION_CACHE_FROZEN;
     fit->cache_frozen = !given->no_cache_frozen;
     fit->initial_epoch = given->initial_epoch;

@@ -185,6 +185,8 @@ static const Option options[] = {
      "update only the embedding rows that a batch uses"},
     {"--no-cache-frozen", NULL, NULL, TRAINING, parse_flag, AT(request.no_cache_frozen),
      "compute frozen layers in every epoch"},
+    {"--reset-states", NULL, NULL, TRAINING, parse_flag, AT(request.reset_states),
+     "zero stateful layers before each epoch and validation"},
     {"--validation-split", NULL, "SHARE", TRAINING, parse_share, AT(request.validation_split),
      "validate on this share of the last rows"},
     {"--validation-data", NULL, "DATA", TRAINING, parse_text, AT(validation_data),

@@ -192,6 +192,7 @@ static void task_of_op(Graph *g, const Node *node, Task *task) {
     *task = (Task){node, node->op, node->attributes, NULL, node->input_count, node->output_count};
     if (node->op == OP_POOL && node->outputs[node->output_count - 1].reads == 0)
         task->output_count = 1; /* no gradient asks which cell it chose */
+    if (node->op == OP_RECURRENT && node->outputs[2].reads == 0) task->output_count = 2;
     int count = task->input_count + task->output_count;
     task->operands = graph_alloc(g, (size_t)count, sizeof *task->operands);
     for (int i = 0; task->operands && i < count; i++) {
@@ -201,7 +202,7 @@ static void task_of_op(Graph *g, const Node *node, Task *task) {
         *operand = access_to(value);
         if (node->op == OP_MATMUL && i < 2)
             matrices_layout(&value->layout, &operand->layout);
-        else
+        else if (node->op != OP_RECURRENT_GRAD || i > 0)
             operand->layout = layout_dense(value_dtype(value), value_shape(value));
     }
 }

@@ -72,5 +72,6 @@ Status variable_fill(const Variable *variable, uint64_t job_seed, void *values) 
     } else {
         for (int64_t i = 0; i < count; i++) floats[i] = (float)draw(fill, (uint32_t)i, key);
     }
+    for (int64_t i = 0; i < fill->ones_count; i++) floats[fill->ones_begin + i] = 1;
     return OK;
 }

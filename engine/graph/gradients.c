@@ -1,5 +1,5 @@
 /* Reverse-mode differentiation. Gradients are ordinary nodes, so they fuse and are planned like the
- * rest. Only a node's first output carries one. */
+ * rest. Only a node's first output carries one, and a recurrent op's last state. */
 #include "common/checked.h"
 #include "engine/graph/node.h"
 
@@ -149,6 +149,17 @@ static void back_gather(Tape *t, const Node *node, Value *dy) {
     give(t, node, 0, graph_scatter(t->g, node->inputs[1], dy, input_shape(node, 0)));
 }
 
+static void back_recurrent(Tape *t, const Node *node, Value *dy) {
+    Value *gradients[RECURRENT_INPUTS] = {0};
+    recurrent_gradients(t->g, node, dy, t->gradients[node->outputs[1].number], gradients);
+    for (int i = 0; i < node->input_count; i++) give(t, node, i, gradients[i]);
+}
+
+/* The last of the node's outputs that carries a gradient. */
+static const Value *last_carrier(const Node *node) {
+    return &node->outputs[node->kind == NODE_OP && node->op == OP_RECURRENT];
+}
+
 static Rule *rule_of(const Node *node) {
     static Rule *const kinds[] = {
         [NODE_RESHAPE] = back_reshape,     [NODE_TRANSPOSE] = back_transpose,
@@ -156,10 +167,11 @@ static Rule *rule_of(const Node *node) {
         [NODE_COMPOSE] = back_compose,     [NODE_POINTWISE] = back_pointwise,
     };
     static Rule *const ops[OP_KIND_COUNT] = {
-        [OP_REDUCE] = back_reduce,   [OP_MATMUL] = back_matmul,
-        [OP_CONV] = back_conv,       [OP_CONV_GRAD_INPUT] = back_conv,
-        [OP_POOL] = back_pool,       [OP_BATCH_NORM] = back_batch_norm,
-        [OP_SOFTMAX] = back_softmax, [OP_GATHER] = back_gather,
+        [OP_REDUCE] = back_reduce,       [OP_MATMUL] = back_matmul,
+        [OP_CONV] = back_conv,           [OP_CONV_GRAD_INPUT] = back_conv,
+        [OP_POOL] = back_pool,           [OP_BATCH_NORM] = back_batch_norm,
+        [OP_SOFTMAX] = back_softmax,     [OP_GATHER] = back_gather,
+        [OP_RECURRENT] = back_recurrent,
     };
     return node->kind == NODE_OP ? ops[node->op] : kinds[node->kind];
 }
@@ -178,6 +190,7 @@ void graph_gradients(Graph *g, Value *scalar, Value *const *sources, int count, 
         if (!rule_of(node) || value_dtype(node->outputs) != DTYPE_F32) continue;
         for (int i = 0; i < node->input_count; i++)
             t.wanted[node->outputs->number] |= wants(&t, node, i);
+        t.wanted[last_carrier(node)->number] = t.wanted[node->outputs->number];
     }
 
     const char *scope = g->scope;
@@ -188,7 +201,8 @@ void graph_gradients(Graph *g, Value *scalar, Value *const *sources, int count, 
         Value *dy = t.gradients[node->outputs->number];
         g->scope = node->scope;
         g->bfloat16 = node->bfloat16;
-        if (dy && rule_of(node)) rule_of(node)(&t, node, dy);
+        if ((dy || t.gradients[last_carrier(node)->number]) && rule_of(node))
+            rule_of(node)(&t, node, dy);
     }
     g->scope = scope;
     g->bfloat16 = false;

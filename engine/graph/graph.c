@@ -149,6 +149,10 @@ const Variable *graph_declare(Graph *g, const Variable *wanted) {
     return variable;
 }
 
+const Variable *graph_find(const Graph *g, const char *name) {
+    return state_find(g->state, name);
+}
+
 Value *graph_variable(Graph *g, const Variable *variable) {
     if (!variable) return NULL;
     while (g->variable_count <= variable->number)
@@ -358,6 +362,8 @@ static double products(const Node *node) {
     case OP_MATMUL:
         return (double)shape_elements(value_shape(y)) *
                (double)value_shape(node->inputs[0]).dims[2];
+    case OP_RECURRENT: y = node->inputs[0], filter = node->inputs[1]; break;
+    case OP_RECURRENT_GRAD:
     case OP_CONV: filter = node->inputs[1]; break;
     case OP_CONV_GRAD_INPUT: y = node->inputs[0], filter = node->inputs[1]; break;
     case OP_CONV_GRAD_FILTER: y = node->inputs[1], filter = node->outputs; break;

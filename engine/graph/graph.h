@@ -41,6 +41,7 @@ bool value_is_costly(const Value *value);
 
 /* `state_declare`, with an error noted in the graph. */
 const Variable *graph_declare(Graph *g, const Variable *wanted);
+const Variable *graph_find(const Graph *g, const char *name); /* NULL if none is declared */
 Value *graph_variable(Graph *g, const Variable *variable);
 Value *graph_scalar(Graph *g, double value);
 Value *graph_integer(Graph *g, int32_t value);
@@ -111,6 +112,14 @@ Value *graph_take_distinct(Graph *g, Value *table, Value *ids);
  * Both also serve for a dense gradient. */
 Value *gradient_values(Value *gradient);
 Value *gradient_with_values(Graph *g, Value *gradient, Value *values);
+
+/* OP_RECURRENT's operands. All but `x` and `kernel` broadcast, and the last three may be NULL. */
+typedef struct {
+    RecurrentAttributes with;
+    Value *x, *kernel, *initial, *mask, *bias, *noise;
+} RecurrentSpec;
+/* Gives the hidden state after each step, and the whole last state. */
+Value *graph_recurrent(Graph *g, const RecurrentSpec *spec, Value **state);
 
 /* Gradients of a scalar, as more nodes. One is NULL where the scalar does not depend on its
  * source. Call it before any write to a variable that the scalar depends on. */

@@ -143,4 +143,9 @@ Value *gradients_add(Graph *g, Value *a, Value *b);
 /* The gradient for argument `i` of a NODE_POINTWISE, or NULL if there is none. */
 Value *pointwise_gradient(Graph *g, const Node *node, int i, Value *dy);
 
+/* Sets the gradient of each input that has one. `dy` or `dstate` may be NULL. */
+enum { RECURRENT_INPUTS = 6 };
+void recurrent_gradients(Graph *g, const Node *node, Value *dy, Value *dstate,
+                         Value *gradients[RECURRENT_INPUTS]);
+
 #endif

@@ -14,6 +14,7 @@ typedef enum {
     ROLE_OPTIMIZER, /* likewise */
     ROLE_CURSOR,    /* the place in the data, and the keys of this epoch's randomness */
     ROLE_REPORT,    /* metric sums and latched faults: reset for each pass, and read in one copy */
+    ROLE_CARRIED,   /* what a stateful layer hands from batch to batch; in no `.keras` file */
 } Role;
 
 typedef enum {
@@ -31,6 +32,7 @@ typedef struct {
     double a, b;
     bool seeded; /* whether `seed` takes the place of the job's seed and the variable's name */
     uint64_t seed;
+    int64_t ones_begin, ones_count; /* elements that are 1 instead, as an LSTM's forget bias is */
 } Fill;
 
 typedef struct {

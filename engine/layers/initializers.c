@@ -13,7 +13,7 @@ typedef struct Initializer {
 
 static Fill seeded(Config *c, FillKind kind, double a, double b) {
     const int64_t seed = config_int(c, "seed", -1, 0, INT64_MAX);
-    return (Fill){kind, a, b, seed >= 0, seed >= 0 ? (uint64_t)seed : 0};
+    return (Fill){kind, a, b, .seeded = seed >= 0, .seed = seed >= 0 ? (uint64_t)seed : 0};
 }
 
 static Fill fixed(const Initializer *self, Config *c, Shape shape) {

@@ -84,6 +84,7 @@ typedef struct {
     int input_count;
     Value *mask;             /* the output's, which starts as the input's under LAYER_KEEPS_MASK */
     bool regularizes_itself; /* set it, and `layer_weight` adds no penalty */
+    int64_t ones_begin, ones_count; /* for the Fill of the weights that follow */
 
     /* The rest is for the functions below. */
     LayerState *state;

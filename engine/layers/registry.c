@@ -11,6 +11,7 @@
     X(pooling_layers)                                                                              \
     X(normalization_layers)                                                                        \
     X(dropout_layers)                                                                              \
+    X(recurrent_layers)                                                                            \
     X(reshaping_layers)                                                                            \
     X(merging_layers)                                                                              \
     X(preprocessing_layers)

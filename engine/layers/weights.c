@@ -1,6 +1,7 @@
 /* A layer's weights, with their regularizers and constraints. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "engine/layers/layer.h"
 
@@ -10,6 +11,7 @@ typedef struct {
 
 static Fields fields_of(const char *name) {
     Fields f;
+    if (strcmp(name, "recurrent_kernel") == 0) name = "recurrent";
     snprintf(f.initializer, sizeof f.initializer, "%s_initializer", name);
     snprintf(f.regularizer, sizeof f.regularizer, "%s_regularizer", name);
     snprintf(f.constraint, sizeof f.constraint, "%s_constraint", name);
@@ -23,6 +25,8 @@ static Fill read_fill(Call *c, const char *field, Shape shape, const char *fallb
     if (problems_need(c->lowering->problems, object))
         fill = initializer_read(c->config, field, object, shape, !c->lowering->file);
     json_decref(object);
+    fill.ones_begin = c->ones_begin;
+    fill.ones_count = c->ones_count;
     return fill;
 }
 

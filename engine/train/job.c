@@ -9,6 +9,7 @@
 #include "common/checked.h"
 #include "engine/train/labels.h"
 #include "engine/train/pass.h"
+#include "engine/train/stateful.h"
 #include "engine/train/tuning.h"
 
 enum {
@@ -140,6 +141,8 @@ Status job_create(const JobOptions *options, Model *model, const Dataset *data,
     TRY(status_context(labels_match(model, USE_EVALUATE, &j->arena, &held_out), "validation data"));
     TRY(add_passes(j, &own, validation ? &held_out : NULL));
     TRY(lower_passes(j));
+    if (o->reset_states && !stateful_has_state(&j->state))
+        TRY(INVALID("reset_states needs a stateful layer"));
     *job = j;
     j = NULL;
 done:
@@ -350,6 +353,7 @@ static Status start(Job *job) {
 
     TRY(instance_create(job->stream, &job->state, work_bytes(job), &job->instance));
     TRY(load_state(job));
+    TRY(stateful_reset(&job->state, job->instance));
     FOR_ALL_PASSES (pass, job) {
         TRY(allocate_outputs(job, pass));
         if (!pass->filler) TRY(pass_bind(pass, job->instance, job->stream, job->unrolled));
@@ -390,6 +394,7 @@ static Status run_one_execution(Job *job, const atomic_bool *interrupt) {
     Pass *pass = &job->passes[job->pass];
     double began = now();
     bool ended;
+    if (!job->in_pass && o->reset_states) TRY(stateful_reset(&job->state, job->instance));
     if (!job->in_pass)
         TRY(pass_begin(pass, job->instance, o->seed, job->epoch, job->epoch - o->initial_epoch,
                        pass->use == USE_FIT ? o->steps : 0));

@@ -31,6 +31,7 @@ static const Field fields[] = {
     FIELD(class_weight, NUMBERS),
     FIELD(shuffle, FLAG),
     FIELD(cache_frozen, FLAG),
+    FIELD(reset_states, FLAG),
     FIELD(validation_split, FRACTION),
     FIELD(seed, SEED),
     FIELD(split_seed, SEED),

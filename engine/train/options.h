@@ -24,6 +24,7 @@ typedef struct {
     Numbers class_weight;      /* a class, its weight, the next class and so on */
     bool shuffle;
     bool cache_frozen;
+    bool reset_states; /* of stateful layers, before each epoch and each validation */
     double validation_split;
     uint64_t seed;
     uint64_t split_seed; /* draws the validation rows of a folder */

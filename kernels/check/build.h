@@ -49,4 +49,13 @@ CheckCase *case_map(CaseList *list, const char *name, Fn fn, Layout y);
 CheckCase *case_reduce(CaseList *list, const char *name, Fn fn, ReduceKind kind, DType result,
                        Shape shape, unsigned axes);
 
+typedef struct {
+    RecurrentAttributes with;
+    int64_t steps, rows, units;
+    bool masked, noise;
+} RecurrentCase;
+
+CheckCase *case_recurrent(CaseList *list, OpKind kind, RecurrentCase r);
+void case_add_recurrences(CaseList *list); /* the table's cases of both ops */
+
 #endif

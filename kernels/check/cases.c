@@ -404,13 +404,13 @@ static void add_row_lists(CaseList *list) {
 
 Status check_cases(Arena *arena, CheckCase **cases, int *count) {
     static void (*const families[])(CaseList *list) = {
-        add_functions,      add_strided_maps, add_programs,     add_widest_program,
-        add_reductions,     add_products,     add_convolutions, add_pools,
-        add_normalizations, add_gathers,      add_updates,      add_row_lists,
-        add_bfloat16,
+        add_functions, add_strided_maps, add_programs, add_widest_program, add_reductions,
+        add_products,  add_convolutions, add_pools,    add_normalizations, add_gathers,
+        add_updates,   add_row_lists,    add_bfloat16,
     };
     CaseList list = {.arena = arena};
     for (int i = 0; i < COUNT_OF(families); i++) families[i](&list);
+    case_add_recurrences(&list);
     *cases = list.cases;
     *count = list.count;
     return list.failed ? status_out_of_memory() : OK;

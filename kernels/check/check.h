@@ -22,6 +22,7 @@ typedef enum {
     FILL_EDGES,    /* every magnitude that the dtype has, and its special values */
     FILL_BELOW,    /* whole numbers from 0 to below `limit` */
     FILL_ROWS,     /* ascending multiples of `limit` from `limit` on; about half come twice */
+    FILL_SMALL,    /* from -1 / `limit` to 1 / `limit` */
 } FillKind;
 
 typedef struct {
@@ -47,6 +48,7 @@ typedef struct {
         BatchNormAttributes batch_norm;
         SoftmaxAttributes softmax;
         UpdateAttributes update;
+        RecurrentAttributes recurrent;
     } attributes;
     CheckOperands inputs, outputs;
     bool bfloat16;

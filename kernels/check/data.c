@@ -84,6 +84,7 @@ static double draw(Fill fill, DType dtype, uint32_t index, uint32_t key) {
     case FILL_EDGES: return draw_edge(dtype, bits, unit);
     case FILL_ROWS: return (floor(index * 0.7) + 1) * fill.limit;
     case FILL_BELOW: return bits % (uint32_t)fill.limit;
+    case FILL_SMALL: return (2 * unit - 1) / fill.limit;
     }
     return 0;
 }

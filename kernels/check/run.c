@@ -39,7 +39,8 @@ OpSpec check_spec(const CheckCase *c) {
 
 bool check_may_use_tf32(const CheckCase *c) {
     return c->kind == OP_MATMUL || c->kind == OP_CONV || c->kind == OP_CONV_GRAD_INPUT ||
-           c->kind == OP_CONV_GRAD_FILTER;
+           c->kind == OP_CONV_GRAD_FILTER || c->kind == OP_RECURRENT ||
+           c->kind == OP_RECURRENT_GRAD;
 }
 
 /* `values` may be NULL. */

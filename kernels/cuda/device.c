@@ -252,6 +252,8 @@ static const DeviceOps gpu_ops = {
             [OP_SUM_ROWS] = IMPLEMENTATIONS(&cuda_sum_rows),
             [OP_SCATTER] = IMPLEMENTATIONS(&cuda_scatter),
             [OP_UPDATE_ROWS] = IMPLEMENTATIONS(&cuda_update_rows),
+            [OP_RECURRENT] = IMPLEMENTATIONS(&cuda_recurrent),
+            [OP_RECURRENT_GRAD] = IMPLEMENTATIONS(&cuda_recurrent),
         },
     .destroy = gpu_destroy,
     .health = gpu_health,

@@ -72,6 +72,7 @@ MUST_CHECK Status launch_epilogue(Stream *stream, const Call *call, Activation a
 extern const KernelImpl cuda_map, cuda_reduce, cuda_matmul, cuda_conv, cuda_conv_grad_filter,
     cuda_pool, cuda_batch_norm, cuda_batch_norm_grad, cuda_softmax, cuda_gather, cuda_update,
     cuda_sum_rows, cuda_scatter, cuda_update_rows;
+extern const KernelImpl cuda_recurrent;
 
 #ifdef __cplusplus
 }

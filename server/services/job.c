@@ -70,6 +70,7 @@ static Status submit_fit(RpcCall *call, const Fitd__V1__FitRequest *request, Fit
             .validation_freq = request->validation_freq,
             .shuffle = !request->shuffle_option_case || request->shuffle,
             .cache_frozen = !request->cache_frozen_option_case || request->cache_frozen,
+            .reset_states = request->reset_states,
             .validation_split = request->validation_split,
         }};
     TRY(take_lists(request, rpc_scratch(call), &recipe.options));

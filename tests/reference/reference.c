@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "tests/reference/recurrent.h"
+
 typedef double *const *Arrays;
 
 static double relu(double x, double cap) {
@@ -406,6 +408,8 @@ void reference_run(const OpSpec *spec, double *const *inputs, double *const *out
         [OP_SUM_ROWS] = sum_rows,
         [OP_SCATTER] = scatter,
         [OP_UPDATE_ROWS] = update_rows,
+        [OP_RECURRENT] = reference_recurrent,
+        [OP_RECURRENT_GRAD] = reference_recurrent_grad,
     };
     ops[spec->kind](spec, inputs, outputs);
 }

@@ -216,6 +216,7 @@ typedef struct {
     int64_t no_shuffle;      /* 1 keeps the rows in order */
     int64_t sparse_adam;     /* 1 updates only the embedding rows that a batch uses */
     int64_t no_cache_frozen; /* 1 computes frozen layers in every epoch */
+    int64_t reset_states;    /* 1 zeroes stateful layers before each epoch and validation */
     double validation_split;
     const fitd_data *validation_data;
     const char *validation_dataset_id;

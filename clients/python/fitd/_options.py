@@ -43,6 +43,7 @@ class FitOptions(RunOptions, total=False):
     shuffle: bool | Literal["batch"]
     sparse_adam: bool
     cache_frozen: bool
+    reset_states: bool
     callbacks: Sequence[Any] | None
     class_weight: Mapping[int, float] | None
     sample_weight: Any
@@ -111,6 +112,7 @@ def fit_request(
         # "batch" only reorders the rows within each batch, which changes no result.
         shuffle=shuffle not in (False, "batch"),
         cache_frozen=bool(options.get("cache_frozen", True)),
+        reset_states=bool(options.get("reset_states")),
         class_weight=_class_weight(options.get("class_weight")),
         validation_split=split,
         execution=execution_options(model, options),

@@ -21,4 +21,6 @@ KernelTable PER_ISA(cpu_kernels) = {
     [OP_SUM_ROWS] = IN_ORDER(&KERNEL(sum_rows)),
     [OP_SCATTER] = IN_ORDER(&KERNEL(scatter)),
     [OP_UPDATE_ROWS] = IN_ORDER(&KERNEL(update_rows)),
+    [OP_RECURRENT] = IN_ORDER(&KERNEL(recurrent)),
+    [OP_RECURRENT_GRAD] = IN_ORDER(&KERNEL(recurrent)),
 };

@@ -1,0 +1,164 @@
+/* OP_RECURRENT and its gradient.
+ *
+ * Rows of a batch never meet, so each thread takes its own through all the steps, with no barrier.
+ * The kernel is packed in the order that a step reads it, and stays in the second-level cache. */
+#include "kernels/cpu/vector/product.h"
+#include "kernels/cpu/vector/table.h"
+
+enum {
+    BAND_ROWS = 48,    /* go through the steps together; their state stays near */
+    PANEL_DEPTH = 128, /* what the first-level cache holds of a panel */
+};
+
+typedef Vec Units;
+#define UNITS_INLINE INLINE
+#define units_load vec_load_first
+#define units_store vec_store_first
+
+INLINE Vec activate_with(GateFunction function, Vec x, Vec *slope) {
+    float values[LANES], slopes[LANES];
+    vec_store(values, x);
+#pragma omp simd
+    for (int i = 0; i < LANES; i++) {
+        const float y = gate_value(function, values[i]);
+        slopes[i] = gate_slope(function, values[i], y);
+        values[i] = y;
+    }
+    *slope = vec_load(slopes);
+    return vec_load(values);
+}
+
+#define X(name, value, slope_)                                                                     \
+    static Vec activate_##name(Vec x, Vec *slope) {                                                \
+        return activate_with(GATE_##name, x, slope);                                               \
+    }
+GATE_FUNCTIONS(X)
+#undef X
+
+#define X(name, value, slope) activate_##name,
+static Vec (*const activators[])(Vec x, Vec *slope) = {GATE_FUNCTIONS(X)};
+#undef X
+
+INLINE Vec units_activate(GateFunction function, Vec x, Vec *slope) {
+    if (function == GATE_SIGMOID) return activate_with(GATE_SIGMOID, x, slope);
+    if (function == GATE_TANH) return activate_with(GATE_TANH, x, slope);
+    return activators[function](x, slope);
+}
+
+#include "kernels/math/cell.h"
+
+/* A copy of its own tells the compiler that no store changes `r`. */
+#define X(name, function)                                                                          \
+    static void run_##name(const Recurrence *shared, int64_t step, Range rows) {                   \
+        const Recurrence r = *shared;                                                              \
+        for (int64_t row = rows.begin; row < rows.end; row++)                                      \
+            for (int64_t unit = 0; unit < r.units; unit += LANES)                                  \
+                function((Site){&r, step, row, unit, vec_count(r.units - unit)});                  \
+    }
+RECURRENT_STAGES(X)
+#undef X
+
+#define X(name, function) run_##name,
+static void (*const stages[])(const Recurrence *r, int64_t step,
+                              Range rows) = {RECURRENT_STAGES(X)};
+#undef X
+
+/* Where the packed panel starts that has a gate's columns from `column` on. */
+static int64_t panel_offset(const Recurrence *r, int gate, int64_t column) {
+    return (gate * round_up(r->units, LANES) + column) * r->units;
+}
+
+static Status prepare(Stream *stream, Kernel *kernel) {
+    (void)stream;
+    const Recurrence r = recurrence_describe(&kernel->spec);
+    kernel->scratch_bytes = recurrence_scratch_bytes(&r);
+    kernel->packed_bytes = panel_offset(&r, r.gates, 0) * (int64_t)sizeof(float);
+    return OK;
+}
+
+static Status pack(Stream *stream, const Call *call) {
+    (void)stream;
+    const Recurrence r = recurrence_describe(&call->kernel->spec);
+    const bool forward = call->kernel->spec.kind == OP_RECURRENT;
+    const int64_t down = forward ? r.gates * r.units : 1, across = forward ? 1 : r.gates * r.units;
+    for (int gate = 0; gate < r.gates; gate++) {
+        const float *block = (const float *)call->inputs[1] + gate * r.units;
+        for (int64_t column = 0; column < r.units; column += PANEL)
+            panel_pack((float *)call->packed + panel_offset(&r, gate, column),
+                       (Matrix){block + column * across, down, across}, r.units,
+                       panel_columns(r.units, column));
+    }
+    return OK;
+}
+
+static void multiply_gate(const Recurrence *r, const float *packed, int gate, int64_t step,
+                          Range rows) {
+    const float *a = r->operands + gate * r->operand_gate + step * r->operand_step;
+    Product p = {.rows = rows.end - rows.begin,
+                 .segments = 1,
+                 .a_row = r->operand_row,
+                 .a_step = 1,
+                 .c_row = r->units};
+    for (int64_t column = 0; column < r->units; column += PANEL) {
+        p.columns = panel_columns(r->units, column);
+        p.b_step = round_up(p.columns, LANES);
+        p.c = r->products + (gate * r->rows + rows.begin) * r->units + column;
+        for (int64_t k = 0; k < r->units; k += PANEL_DEPTH) {
+            p.depth = min_i64(PANEL_DEPTH, r->units - k);
+            p.a = a + rows.begin * r->operand_row + k;
+            p.b = packed + panel_offset(r, gate, column) + k * p.b_step;
+            p.accumulate = k > 0;
+            product_run(&p);
+        }
+    }
+}
+
+static void multiply(const Recurrence *r, const float *packed, const Round *round, int64_t step,
+                     Range rows) {
+    for (int i = 0; i < round->gates; i++)
+        multiply_gate(r, packed, round->first_gate + i, step, rows);
+}
+
+static void walk_forward(const Recurrence *r, const float *packed, Range rows) {
+    stages[STAGE_BEGIN](r, 0, rows);
+    for (int64_t step = 0; step < r->steps; step++) {
+        for (int i = 0; i < r->round_count; i++) {
+            multiply(r, packed, &r->rounds[i], step, rows);
+            stages[r->rounds[i].forward](r, step, rows);
+        }
+    }
+}
+
+static void walk_backward(const Recurrence *r, const float *packed, Range rows) {
+    for (int64_t step = r->steps - 1; step >= 0; step--) {
+        for (int i = r->round_count - 1; i >= 0; i--) {
+            stages[r->rounds[i].backward](r, step, rows);
+            multiply(r, packed, &r->rounds[i], step, rows);
+        }
+    }
+    stages[STAGE_END](r, 0, rows);
+}
+
+static void walk_part(const void *context, Part part) {
+    const Call *call = context;
+    const Recurrence r = recurrence_bind(call);
+    const Range own = part_range(part, r.rows);
+    const int bands = (int)ceil_div(own.end - own.begin, BAND_ROWS);
+    for (int band = 0; band < bands; band++) {
+        const Range within = part_range((Part){band, bands}, own.end - own.begin);
+        const Range rows = {own.begin + within.begin, own.begin + within.end};
+        (call->kernel->spec.kind == OP_RECURRENT ? walk_forward : walk_backward)(&r, call->packed,
+                                                                                 rows);
+    }
+}
+
+static Status launch(Stream *stream, const Call *call) {
+    (void)stream;
+    const Recurrence r = recurrence_describe(&call->kernel->spec);
+    const int64_t work = r.steps * r.rows * r.gates * r.units * (4 + r.units / LANES);
+    cpu_parallel(r.rows > 1 ? cpu_parts(call->kernel, work) : 1, walk_part, call);
+    return OK;
+}
+
+const KernelImpl KERNEL(recurrent) = {"recurrent", .prepare = prepare, .pack = pack,
+                                      .launch = launch};
