@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+/* NOLINTBEGIN(clang-analyzer-optin.taint.GenericTaint): the kernel gives the program's path. */
 Status cuda_module_open(const char *path, const CudaModule **module) {
     char beside[PATH_MAX + 32] = "";
     if (!path) {
@@ -13,7 +14,6 @@ Status cuda_module_open(const char *path, const CudaModule **module) {
             return status_from_errno("finding the program's directory");
         char *name = strrchr(beside, '/');
         snprintf(name, sizeof beside - (size_t)(name - beside), "/../lib/libfitd_cuda.so");
-        /* NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): the kernel gave the path. */
         if (access(beside, F_OK) != 0)
             return status_new(STATUS_UNAVAILABLE, "this build has no CUDA back end (%s is missing)",
                               beside);
@@ -31,3 +31,4 @@ Status cuda_module_open(const char *path, const CudaModule **module) {
                           (*module)->version, FITD_VERSION);
     return OK;
 }
+/* NOLINTEND(clang-analyzer-optin.taint.GenericTaint) */

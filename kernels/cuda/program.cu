@@ -334,8 +334,8 @@ static Status reduce_prepare(Stream *, Kernel *kernel) {
     Reduce &first = passes[0];
     reduce_set_up(first, with, kernel->spec.inputs, y);
 
-    const int64_t slices = min_i64(first.terms / (first.term_threads * 4),
-                                   1024 * THREADS / first.term_threads / first.results);
+    const int64_t slices =
+        min_i64(first.terms / (first.term_threads * 4), 1024 / max_i64(reduce_blocks(first), 1));
     if (slices < 3 || with.kind == REDUCE_ARGMAX) return OK;
     first.slices = (int)slices;
     first.slice_stride = shape_elements(y.shape);

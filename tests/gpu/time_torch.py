@@ -3,6 +3,7 @@
 Usage: time_torch.py mlp|mobilenet STEPS EPOCHS [DEVICE]
 """
 
+import itertools
 import statistics
 import sys
 import time
@@ -14,7 +15,7 @@ from torch import nn
 def mobilenet():
     widths = [32, 64, 128, 128, 256, 256, *[512] * 6, 1024, 1024]
     convolutions = [nn.Conv2d(3, 32, 3, 2, 1, bias=False)]
-    for block, (before, after) in enumerate(zip(widths, widths[1:], strict=False)):
+    for block, (before, after) in enumerate(itertools.pairwise(widths)):
         stride = 2 if block and after > before else 1
         convolutions.append(nn.Conv2d(before, before, 3, stride, 1, groups=before, bias=False))
         convolutions.append(nn.Conv2d(before, after, 1, bias=False))

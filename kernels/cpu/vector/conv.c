@@ -127,13 +127,13 @@ INLINE void add_tap(float *total, const float *x, int64_t x_step, const float *d
                     int64_t count, int vectors, int last) {
     Vec sums[4] = {0};
     for (int64_t i = 0; i < count; i++) {
-        UNROLLED (v, vectors) {
+        FOR_UNROLLED (v, vectors) {
             const int n = v == vectors - 1 ? last : LANES;
             sums[v] += vec_load_first(x + i * x_step + v * LANES, n) *
                        vec_load_first(dy + i * dy_step + v * LANES, n);
         }
     }
-    UNROLLED (v, vectors) {
+    FOR_UNROLLED (v, vectors) {
         const int n = v == vectors - 1 ? last : LANES;
         vec_store_first(total + v * LANES, vec_load_first(total + v * LANES, n) + sums[v], n);
     }

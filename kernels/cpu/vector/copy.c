@@ -4,11 +4,11 @@
 INLINE void transpose_block(Lane *to, int64_t to_stride, const Lane *from, int64_t from_stride,
                             int rows, int columns) {
     Vec block[LANES];
-    UNROLLED (i, LANES) {
+    FOR_UNROLLED (i, LANES) {
         block[i] = i < columns ? vec_load_first(from + i * from_stride, rows) : (Vec){0};
     }
     vec_transpose(block);
-    UNROLLED (i, LANES) {
+    FOR_UNROLLED (i, LANES) {
         if (i < rows) vec_store_first(to + i * to_stride, block[i], columns);
     }
 }

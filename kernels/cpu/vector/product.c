@@ -9,10 +9,10 @@ INLINE void add_products(const Product *p, const float *a, Sums sums, int rows, 
         int64_t left = p->depth;
         do {
             Vec across[PANEL_VECTORS];
-            UNROLLED (v, vectors) across[v] = vec_load(b + v * LANES);
-            UNROLLED (r, rows) {
+            FOR_UNROLLED (v, vectors) across[v] = vec_load(b + v * LANES);
+            FOR_UNROLLED (r, rows) {
                 const Vec down = vec_splat(from[r * a_row]);
-                UNROLLED (v, vectors) sums[r][v] = vec_fma(down, across[v], sums[r][v]);
+                FOR_UNROLLED (v, vectors) sums[r][v] = vec_fma(down, across[v], sums[r][v]);
             }
             from += a_step;
             b += b_step;
@@ -22,8 +22,8 @@ INLINE void add_products(const Product *p, const float *a, Sums sums, int rows, 
 
 /* `last` is the number of columns in the last vector. */
 INLINE void store_sums(float *c, int64_t c_row, Sums sums, int rows, int vectors, int last) {
-    UNROLLED (r, rows)
-        UNROLLED (v, vectors) {
+    FOR_UNROLLED (r, rows)
+        FOR_UNROLLED (v, vectors) {
             vec_store_first(c + r * c_row + v * LANES, sums[r][v], v == vectors - 1 ? last : LANES);
         }
 }
@@ -34,21 +34,21 @@ INLINE void multiply(const Product *p, int64_t begin, int64_t end, int rows, int
     for (int64_t row = begin; row < end; row += rows) {
         float *c = p->c + row * p->c_row;
         Sums sums;
-        UNROLLED (v, vectors) {
+        FOR_UNROLLED (v, vectors) {
             const int n = v == vectors - 1 ? last : LANES;
             const Vec start = p->bias ? vec_load_first(p->bias + v * LANES, n) : (Vec){0};
-            UNROLLED (r, rows) sums[r][v] = start;
+            FOR_UNROLLED (r, rows) sums[r][v] = start;
         }
         add_products(p, p->a + row * p->a_row, sums, rows, vectors);
         if (p->accumulate)
-            UNROLLED (r, rows)
-                UNROLLED (v, vectors) {
+            FOR_UNROLLED (r, rows)
+                FOR_UNROLLED (v, vectors) {
                     sums[r][v] += vec_load_first(c + r * p->c_row + v * LANES,
                                                  v == vectors - 1 ? last : LANES);
                 }
         if (p->relu_cap != 0)
-            UNROLLED (r, rows)
-                UNROLLED (v, vectors) {
+            FOR_UNROLLED (r, rows)
+                FOR_UNROLLED (v, vectors) {
                     sums[r][v] = vec_activate(sums[r][v], p->relu_cap);
                 }
         if (last == LANES)

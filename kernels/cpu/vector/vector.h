@@ -18,7 +18,7 @@
 /* A call with constant arguments makes a copy of the function that is specialized for them. */
 #define INLINE static inline __attribute__((always_inline))
 /* A loop of constant length, written out so that the arrays it indexes can live in registers. */
-#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int64_t i = 0; (i) < (count); (i)++)
+#define FOR_UNROLLED(i, count) _Pragma("GCC unroll 16") for (int64_t i = 0; (i) < (count); (i)++)
 
 #define FOUR_LANES(f, x, i) f(x, i), f(x, (i) + 1), f(x, (i) + 2), f(x, (i) + 3)
 #define EIGHT_LANES(f, x, i) FOUR_LANES(f, x, i), FOUR_LANES(f, x, (i) + 4)
@@ -175,14 +175,14 @@ INLINE Vec vec_add(Vec a, Vec b) {
 }
 
 INLINE void vec_transpose(Vec rows[LANES]) {
-    UNROLLED (round, __builtin_ctz(LANES)) {
+    FOR_UNROLLED (round, __builtin_ctz(LANES)) {
         Vec zipped[LANES];
-        UNROLLED (i, LANES / 2) {
+        FOR_UNROLLED (i, LANES / 2) {
             const Vec a = rows[i], b = rows[i + LANES / 2];
             zipped[2 * i] = __builtin_shufflevector(a, b, EACH_LANE(LANE_ZIPPED, 0));
             zipped[2 * i + 1] = __builtin_shufflevector(a, b, EACH_LANE(LANE_ZIPPED, LANES / 2));
         }
-        UNROLLED (i, LANES) rows[i] = zipped[i];
+        FOR_UNROLLED (i, LANES) rows[i] = zipped[i];
     }
 }
 

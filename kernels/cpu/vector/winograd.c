@@ -94,22 +94,22 @@ INLINE void transform_square(Transform transform, Square from, Square to) {
     const int in = transform == FROM_DY ? SIDE : transform == FROM_FILTER ? TAPS : SPAN;
     const int out = transform == TO_DFILTER ? TAPS : SPAN;
     Vec rows[SPAN][SPAN];
-    UNROLLED (r, in) {
-        UNROLLED (c, SPAN) rows[r][c] = (Vec){0};
+    FOR_UNROLLED (r, in) {
+        FOR_UNROLLED (c, SPAN) rows[r][c] = (Vec){0};
         if (!range_has(from.rows, r)) continue;
-        UNROLLED (c, in) {
+        FOR_UNROLLED (c, in) {
             if (!range_has(from.columns, c)) continue;
             rows[r][c] = vec_load_first(from.base + (from.corner + r * from.down + c * from.across),
                                         from.lanes);
         }
         transform_line(transform, rows[r]);
     }
-    UNROLLED (c, out) {
+    FOR_UNROLLED (c, out) {
         if (!range_has(to.columns, c)) continue;
         Vec column[SPAN];
-        UNROLLED (r, SPAN) column[r] = r < in ? rows[r][c] : (Vec){0};
+        FOR_UNROLLED (r, SPAN) column[r] = r < in ? rows[r][c] : (Vec){0};
         transform_line(transform, column);
-        UNROLLED (r, out) {
+        FOR_UNROLLED (r, out) {
             if (!range_has(to.rows, r)) continue;
             float *at = to.base + (to.corner + r * to.down + c * to.across);
             if (transform == TO_DX) column[r] += vec_load_first(at, to.lanes);

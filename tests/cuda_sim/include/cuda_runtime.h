@@ -11,6 +11,7 @@
 #include <tuple>
 #include <utility>
 
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the names are CUDA's. */
 #undef __shared__
 #undef __launch_bounds__
 #undef __grid_constant__
@@ -43,6 +44,7 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits) {
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) {
     return (uint64_t)((unsigned __int128)a * b >> 64);
 }
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 /* Arguments are copied here, as the runtime does it, so a graph keeps those of its capture. */
 template <class... Parameters>

@@ -6,7 +6,6 @@
  * describe. */
 #include <cudnn_graph.h>
 #include <dlfcn.h>
-#include <sanitizer/lsan_interface.h>
 
 #include <algorithm>
 #include <array>

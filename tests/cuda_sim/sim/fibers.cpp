@@ -3,7 +3,6 @@
  * A thread runs until it ends or meets a barrier, and a warp gets as far ahead of the next one as
  * barriers allow. So a missing barrier gives a wrong result in one of the two orders. A fiber runs
  * one thread after another for as long as none waits, which makes kernels with no barrier cheap. */
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 

@@ -1,6 +1,5 @@
 /* The CUDA runtime: devices, memory, streams, events and graphs. */
 #include <fcntl.h>
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <unistd.h>
 

@@ -19,6 +19,14 @@
 #include <mutex>
 #include <string>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#include <sanitizer/lsan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(first, bytes) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(first, bytes) ((void)0)
+#endif
+
 namespace sim {
 
 using Work = std::function<void()>;
