@@ -109,6 +109,16 @@ static bool try_to_join(Node *node, const Note *note) {
     return false;
 }
 
+/* Comes before the walk, since an op may have absorbed a bias that is made after it. */
+static void note_operands(const Graph *g, Note *notes) {
+    for (int n = 0; n < g->node_count; n++) {
+        const Node *node = g->nodes[n];
+        if (!node->live || node->kind != NODE_OP || node->op == OP_REDUCE) continue;
+        for (int i = 0; i < node->input_count; i++)
+            notes[value_storage(node->inputs[i])->node->number].shared = true;
+    }
+}
+
 static void form_groups(Graph *g, Note *notes) {
     for (int n = g->node_count - 1; n >= 0; n--) {
         Node *node = g->nodes[n];
@@ -124,10 +134,10 @@ static void form_groups(Graph *g, Note *notes) {
         }
         notes[n].group = group;
 
-        for (int i = 0; i < node->input_count; i++) {
+        for (int i = 0; group && i < node->input_count; i++) {
             Note *input = &notes[value_storage(node->inputs[i])->node->number];
-            input->shared |= !group || !value_is_flat(node->inputs[i]) ||
-                             (input->reader && input->reader != group);
+            input->shared |=
+                !value_is_flat(node->inputs[i]) || (input->reader && input->reader != group);
             input->reader = group;
         }
     }
@@ -212,6 +222,7 @@ Task *graph_fuse(Graph *g, int *count) {
     Task *tasks = graph_alloc(g, (size_t)g->node_count, sizeof *tasks);
     *count = 0;
     if (!notes || !tasks) return NULL;
+    note_operands(g, notes);
     form_groups(g, notes);
     for (int n = 0; n < g->node_count && !g->status; n++) {
         const Node *node = g->nodes[n];

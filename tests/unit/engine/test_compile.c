@@ -133,6 +133,34 @@ static void a_write_from_outside_refreshes_the_setup(void **state) {
     plan_destroy(plan);
 }
 
+/* The bias is made after the product that absorbs it, and its only other reader could fuse it. */
+static void an_absorbed_bias_is_stored_for_its_product(void **state) {
+    Fixture *f = *state;
+    Graph *g = f->g;
+    const Variable *x = declare(f, "x", ROLE_OPTIMIZER, SHAPE(1, 2));
+    Value *kernel = graph_constant(g, DTYPE_F32, SHAPE(2, 2), (float[]){1, 0, 0, 1});
+    Value *product = graph_matmul(g, graph_variable(g, x), kernel);
+    Value *bias = graph_scale(g, graph_constant(g, DTYPE_F32, SHAPE(1, 2), (float[]){1, 2}), 10);
+    graph_output(g, graph_add(g, product, bias));
+    graph_output(g, graph_multiply(g, graph_variable(g, x), bias));
+    Plan *plan;
+    Instance *instance;
+    Routine *routine;
+    atomic_bool go = false;
+    int64_t finished;
+    float got[2] = {0};
+    assert_ok(plan_compile(g, f->stream, &plan));
+    assert_ok(instance_create(f->stream, &f->table, plan->work_bytes, &instance));
+    assert_ok(routine_create(instance, plan, NULL, 1, &routine));
+    assert_ok(instance_write(instance, x, (float[]){3, 4}));
+    assert_ok(routine_run(routine, 1, &go, &finished));
+    assert_ok(routine_download(routine, 0, got, sizeof got));
+    assert_memory_equal(got, ((float[]){13, 24}), sizeof got);
+    routine_destroy(routine);
+    instance_destroy(instance);
+    plan_destroy(plan);
+}
+
 static int64_t compiles_after(Fixture *f, PlanCache *cache, double factor, int64_t size) {
     graph_destroy(f->g);
     state_clear(&f->table);
@@ -187,6 +215,7 @@ int main(void) {
         WITH_DEVICE(normalization_takes_its_relu_both_ways),
         WITH_DEVICE(pointwise_work_fuses_into_a_reduction),
         WITH_DEVICE(a_write_from_outside_refreshes_the_setup),
+        WITH_DEVICE(an_absorbed_bias_is_stored_for_its_product),
         WITH_DEVICE(the_cache_keeps_the_latest_plans),
         cmocka_unit_test(buffers_in_use_together_never_overlap),
     };
