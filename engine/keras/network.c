@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_NAME = 256 };
+enum { MAX_NAME = 256, LINKS_PER_NODE = 16 };
 
 typedef struct {
     Model *model;
@@ -318,6 +318,18 @@ static void read_members(const Scope *s, json_t *layers, bool trainable) {
     }
 }
 
+/* Each call of a shared model lowers all of it again, so a short config can ask for very many. */
+static void count_links(Reader *r, Network *n) {
+    n->links = n->output_count;
+    for (int i = 0; i < n->node_count; i++) {
+        const Node *node = n->nodes[i];
+        const Network *nested = node->member->layer->network;
+        n->links += node->source_count + node->argument_count + (nested ? nested->links : 0);
+    }
+    const int64_t limit = (int64_t)r->model->limits.nodes * LINKS_PER_NODE;
+    within_limit(r, n->links, (int)min_i64(limit, INT32_MAX), "connections");
+}
+
 static void read_network(Reader *r, Config *c, Layer *layer, bool sequential) {
     Scope s = {r, NEW(r, Network, 1), c, problems_need(r->problems, json_object())};
     json_t *layers = config_take(c, "layers");
@@ -329,6 +341,7 @@ static void read_network(Reader *r, Config *c, Layer *layer, bool sequential) {
         shorthand_expand_layers(c, layers, sequential);
         read_members(&s, layers, layer->trainable);
         if (!must_stop(r)) (sequential ? connect_sequential : connect_functional)(&s);
+        if (!must_stop(r)) count_links(r, s.network);
         if (!must_stop(r)) {
             Network *n = layer->network = s.network;
             n->input_ports = make_ports(r, n->inputs, n->input_count);

@@ -63,6 +63,7 @@ struct Network {
     int input_count, output_count;
     bool open_input; /* a Sequential with no Input: its one input is whatever comes */
     int64_t calls;   /* of layers in one run, through nested models */
+    int64_t links;   /* their inputs and arguments, and the outputs, counted likewise */
     int nesting;
 };
 

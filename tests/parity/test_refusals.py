@@ -195,6 +195,17 @@ def test_calls_of_shared_models_count_towards_the_limit(client):
     assert "limit of 100000 nodes" in problem.message
 
 
+def test_connections_of_shared_models_count_towards_the_limit(client):
+    """Few enough calls, but each has a thousand inputs."""
+    total = {**layer("Add", name="m"), "inbound_nodes": [["x"] * 1000]}
+    model = functional([INPUT, total], "x", "m")
+    for _ in range(11):
+        twice = {**model, "name": "m", "inbound_nodes": [["x"], ["m"]]}
+        model = functional([INPUT, twice], "x", ["m", 2, 0])
+    [problem] = client.check(model)
+    assert "limit of 1600000 connections" in problem.message
+
+
 def test_a_long_chain_needs_no_deep_stack(client):
     chain = [layer("Flatten", f"n{i}", name=f"n{i + 1}") for i in reversed(range(50_000))]
     model = functional([*chain, layer("InputLayer", name="n0", shape=[3])], "n0", "n50000")
