@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "server/devices.h"
@@ -44,6 +45,15 @@ static Status wait_for_end(const sigset_t *signals, const Devices *devices) {
     return status;
 }
 
+/* Connections, uploads and downloads each hold a descriptor. At the usual soft limit of 1024 they
+ * could leave none for saving a trained model. If this fails, the limit stays as it is. */
+static void allow_descriptors(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 static Status serve(const Flags *flags, const Host *host, const Logger *logger) {
     /* Every thread inherits the mask, so only `wait_for_end` takes these signals. */
     sigset_t signals;
@@ -53,6 +63,7 @@ static Status serve(const Flags *flags, const Host *host, const Logger *logger) 
     pthread_sigmask(SIG_BLOCK, &signals, NULL);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN); /* a file size limit then fails one write, as a full disk does */
+    allow_descriptors();
 
     Status status = OK;
     Devices devices = {0};

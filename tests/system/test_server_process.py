@@ -237,3 +237,13 @@ def test_a_write_that_fails_costs_only_its_own_call(start_server):
         wire.submit(server, data=wire.inline(x, y))
     assert wire.stored_files(server) == wire.stored_files(server, "incoming") == set()
     assert wire.final(wire.fit(server)).state == job_pb2.JOB_STATE_SUCCEEDED
+
+
+def test_the_server_takes_all_the_descriptors_that_it_may(start_server):
+    _, hard = before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard - 1, hard))
+    try:
+        server = start_server()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    assert resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE) == (hard, hard)
