@@ -163,7 +163,8 @@ Value *graph_variable(Graph *g, const Variable *variable) {
     *value = source(g, NODE_VARIABLE, variable->dtype, variable->shape, identity, sizeof identity);
     if (!*value) return NULL;
     (*value)->variable = variable;
-    if (variable->trainable || variable->role != ROLE_WEIGHT) (*value)->node->origins = FROM_CHANGE;
+    if (variable->trainable || variable->written || variable->role != ROLE_WEIGHT)
+        (*value)->node->origins = FROM_CHANGE;
     return *value;
 }
 
@@ -224,6 +225,7 @@ void value_store_in(Graph *g, Value *output, const Variable *variable) {
     Node **writer = noted(g, ARENA_PUSH(&g->arena, target->writers, target->writer_count));
     if (!writer) return;
     *writer = output->node;
+    g->state->variables[variable->number]->written = true;
     output->base = target;
     output->node->kept = true;
     output->node->origins |= FROM_CHANGE;

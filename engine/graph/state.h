@@ -45,6 +45,7 @@ typedef struct {
     /* Set by the table: */
     int number;
     int64_t offset; /* in bytes; reports have a block of their own */
+    bool written;   /* by any of the job's graphs so far, of which training's comes first */
 } Variable;
 
 typedef struct {

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+
 from parity import assert_close, assert_parity, fit_on_server, normal, unsettle
 
 
@@ -67,6 +68,15 @@ def test_what_follows_a_random_layer_is_not_cached(client, place):
     _, history, _ = fit_on_server(client, model, X, Y, **SHUFFLED)
     _, expected, _ = fit_on_server(client, model, X, Y, cache_frozen=False, **SHUFFLED)
     assert_close(history["loss"], expected["loss"])
+
+
+def test_statistics_that_training_moves_are_not_cached_for_validation(client):
+    """Such a layer has no trainable weight, and in validation it writes nothing."""
+    plain = layers.BatchNormalization(momentum=0.5, center=False, scale=False)
+    x = keras.Input((3,))
+    model = keras.Model(x, layers.Dense(2)(plain(layers.Dense(4, trainable=False)(x))))
+    model.compile("sgd", "mse")
+    assert_parity(client, model)
 
 
 def test_outputs_that_do_not_fit_in_memory_are_computed_again(start_server):
