@@ -75,7 +75,9 @@ Status pass_lower(Pass *pass, Model *model, StateTable *state) {
     TRY(lower_variant(pass, &pass->full, model, state, data->batch_size));
     pass->pads = has_outputs(pass) && !pass->step.mixes_rows;
     if (!pass->pads && data->batch_size > data->rows) {
+        /* Only a prediction rounds its batch up, and that is its job's one pass. */
         data->batch_size = data->rows;
+        state_clear(state);
         return pass_lower(pass, model, state);
     }
     if (full_batches(pass) < pass->batches)

@@ -249,3 +249,10 @@ def test_the_json_of_a_keras_model_trains(client):
     model, x = shared_and_nested()[0], [normal(4, 3), normal(4, 3)]
     job, _, returned = fit_on_server(client, model.to_json(), x, x)
     assert_all_close(client.predict(job, x, verbose=0), returned(x), "prediction")
+
+
+def test_a_stateful_model_predicts_fewer_rows_than_a_batch(client):
+    """Five rows would be padded to eight, if rows did not carry state."""
+    model = keras.Sequential([keras.Input((3, 2), batch_size=5), L.SimpleRNN(2, stateful=True)])
+    x = normal(5, 3, 2)
+    assert_close(client.predict(model, x, verbose=0), model.predict_on_batch(x))
