@@ -331,6 +331,17 @@ void graph_update(Graph *g, UpdateAttributes attributes, Value *rate, Value *ite
     if (spec.output_count) add_update(g, spec, dense);
 }
 
+static Value *gather_feed(Graph *g, Value *table, Value *rows, DType dtype, Shape shape) {
+    Shape matrix = SHAPE(value_shape(rows).dims[0], value_shape(table).dims[1]);
+    Value *batch = node_add(g, &(NodeSpec){.kind = NODE_OP,
+                                           .op = OP_GATHER,
+                                           INPUTS(table, rows),
+                                           .dtype = dtype,
+                                           .shapes = &matrix});
+    if (batch) batch->node->origins = FROM_DATA;
+    return graph_reshape(g, batch, shape);
+}
+
 Value *graph_feed(Graph *g, int feed, DType stored, Shape row_shape, Value *rows, DType dtype) {
     if (!rows) return NULL;
     if (row_shape.rank >= MAX_RANK) return graph_fail(g, "a tensor's rank is over %d", MAX_RANK);
@@ -339,13 +350,16 @@ Value *graph_feed(Graph *g, int feed, DType stored, Shape row_shape, Value *rows
     memcpy(shape.dims + 1, row_shape.dims, (size_t)row_shape.rank * sizeof *shape.dims);
     int64_t width = shape_elements(row_shape);
     Value *table = source(g, NODE_FEED, stored, SHAPE(1, width), &feed, sizeof feed);
-    Value *batch = node_add(g, &(NodeSpec){.kind = NODE_OP,
-                                           .op = OP_GATHER,
-                                           INPUTS(table, rows),
-                                           .dtype = dtype,
-                                           .shapes = &SHAPE(shape.dims[0], width)});
-    if (batch) batch->node->origins = FROM_DATA;
-    return graph_reshape(g, batch, shape);
+    return gather_feed(g, table, rows, dtype, shape);
+}
+
+Value *wide_feed_as_floats(Graph *g, const Value *x) {
+    const Node *node = x->node;
+    while (node->kind == NODE_RESHAPE) node = node->inputs[0]->node;
+    if (node->kind != NODE_OP || node->op != OP_GATHER) return NULL;
+    const DType stored = value_dtype(node->inputs[0]);
+    if (stored != DTYPE_I64 && stored != DTYPE_U64 && stored != DTYPE_U32) return NULL;
+    return gather_feed(g, node->inputs[0], node->inputs[1], DTYPE_F32, value_shape(x));
 }
 
 void graph_output(Graph *g, Value *x) {

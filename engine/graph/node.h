@@ -120,6 +120,9 @@ void value_store_in(Graph *g, Value *output, const Variable *variable);
 /* Whether the value is the same number everywhere, known now. */
 bool value_is_uniform(const Value *value, Lane *lane);
 
+/* If `x` is a batch of stored integers that an I32 may not hold, the same as F32, or else NULL. */
+Value *wide_feed_as_floats(Graph *g, const Value *x);
+
 Value *graph_copy(Graph *g, Value *x);
 Value *graph_dense(Graph *g, Value *x); /* as F32, copied only if it has to be */
 bool shapes_broadcast(Shape a, Shape b, Shape *both);

@@ -77,7 +77,8 @@ Value *graph_map3(Graph *g, Fn fn, Value *a, Value *b, Value *c) {
 
 Value *graph_cast(Graph *g, Value *x, DType dtype) {
     if (!x || value_dtype(x) == dtype) return x;
-    return graph_map1(g, dtype == DTYPE_I32 ? FN_TO_INT : FN_TO_FLOAT, x);
+    if (dtype == DTYPE_I32) return graph_map1(g, FN_TO_INT, x);
+    return wide_feed_as_floats(g, x) ?: graph_map1(g, FN_TO_FLOAT, x);
 }
 
 Value *graph_copy(Graph *g, Value *x) {

@@ -256,3 +256,12 @@ def test_a_stateful_model_predicts_fewer_rows_than_a_batch(client):
     model = keras.Sequential([keras.Input((3, 2), batch_size=5), L.SimpleRNN(2, stateful=True)])
     x = normal(5, 3, 2)
     assert_close(client.predict(model, x, verbose=0), model.predict_on_batch(x))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64", "uint32"])
+def test_wide_integers_keep_their_size_as_floats(client, dtype):
+    """Keras on JAX wraps them to 32 bits, so NumPy is the oracle."""
+    model = sequential(layer("InputLayer", shape=[2]), layer("Flatten"), loss="mae")
+    x = np.array([[7, 4_000_000_000]], dtype)
+    assert_close(client.predict(model, x, verbose=0), x)
+    assert_close(client.evaluate(model, np.zeros((1, 2)), x, verbose=0), x.mean())
