@@ -178,6 +178,10 @@ static Status outcome(Call *call) {
     return status_context(status, "cannot reach fitd at %s", call->client->address);
 }
 
+bool call_interrupted(fitd_client *client) {
+    return atomic_load(&client->interrupted);
+}
+
 Status call_create(fitd_client *client, Method method, const void *request, Call **created) {
     *created = NULL;
     if (atomic_load(&client->interrupted)) return interrupted();

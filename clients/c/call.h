@@ -32,6 +32,9 @@ MUST_CHECK Status call_receive_only(Call *call, Arena *arena, void **message);
 /* Whether call_receive has something to return within that time. */
 bool call_wait(Call *call, double seconds);
 
+/* Whether fitd_client_interrupt has been called. */
+bool call_interrupted(fitd_client *client);
+
 /* Cancels the call if it is still going. */
 void call_destroy(Call *call);
 

@@ -28,6 +28,7 @@ static Status outputs_start(Outputs *outputs, Arena *arena,
                             const Fitd__V1__StreamPredictionsResponse *first) {
     Status status = OK;
     size_t count = outputs->chunk.output_count = first->n_outputs;
+    outputs->chunk.class_names = NAMES_OF(first, class_names);
     outputs->sizes = ARENA_NEW(arena, int64_t, count);
     outputs->received = ARENA_NEW(arena, int64_t, count);
     if (!outputs->sizes || !outputs->received) TRY(status_out_of_memory());

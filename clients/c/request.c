@@ -1,6 +1,7 @@
 #include "clients/c/request.h"
 
 #include <string.h>
+#include <sys/stat.h>
 
 #include "common/checked.h"
 
@@ -21,6 +22,7 @@ static const struct {
     USE(metrics, FOR_JOB | FOR_CHECK),
     USE(data, FOR_JOB | FOR_PREDICT),
     USE(dataset_id, FOR_JOB | FOR_PREDICT),
+    USE(files, FOR_JOB | FOR_PREDICT),
     USE(batch_size, FOR_JOB | FOR_PREDICT),
     USE(epochs, FOR_FIT),
     USE(no_shuffle, FOR_FIT),
@@ -53,8 +55,8 @@ static Status check_fields(const fitd_request *given, Purpose purpose) {
     }
     if (!!given->model_path + !!given->model_json + !!given->model_id + !!given->model_job_id != 1)
         return INVALID("set one of model_path, model_json, model_id and model_job_id");
-    if (purpose != FOR_CHECK && !given->data == !given->dataset_id)
-        return INVALID("set one of data and dataset_id");
+    if (purpose != FOR_CHECK && !!given->data + !!given->dataset_id + !!given->files != 1)
+        return INVALID("set one of data, dataset_id and files");
     if (given->validation_data && given->validation_dataset_id)
         return INVALID("set only one of validation_data and validation_dataset_id");
     if (!given->class_weight != !given->class_weight_count)
@@ -138,6 +140,45 @@ static Status prepare_data(fitd_client *client, const fitd_data *given, const ch
         source->source_case = FITD__V1__DATA_SOURCE__SOURCE_TENSORS;
         TRY(inline_tensors(arena, &data, &source->tensors));
     }
+done:
+    fitd_free(uploaded);
+    return status;
+}
+
+static Status prepare_files(fitd_client *client, const fitd_files *given, Purpose purpose,
+                            Request *request) {
+    Status status = OK;
+    Arena *arena = &request->arena;
+    fitd_dataset *uploaded = NULL;
+    fitd_files files = {0};
+    Fitd__V1__Files *message = ARENA_NEW(arena, Fitd__V1__Files, 1);
+    Fitd__V1__ReadOptions *options = ARENA_NEW(arena, Fitd__V1__ReadOptions, 1);
+    Fitd__V1__DataSource *source = request->fit.data = ARENA_NEW(arena, Fitd__V1__DataSource, 1);
+    if (!message || !options || !source) return status_out_of_memory();
+    fitd__v1__data_source__init(source);
+    TRY(files_check(given, &files, options));
+    if (files.like_model_id || files.like_job_id || files.like_dataset_id)
+        return INVALID("the files of a request are read like its own model");
+    if (files.path || files.y_path) {
+        files.inputs_only |= purpose == FOR_PREDICT;
+        TRY(files_upload(client, &files, &request->model, FITD_TEMPORARY, &uploaded));
+        source->source_case = FITD__V1__DATA_SOURCE__SOURCE_DATASET_ID;
+        TRY(allocated(source->dataset_id = arena_printf(arena, "%s", uploaded->id)));
+        /* The caller would not know which images are missing. A .npz may have arrays to spare. */
+        struct stat about;
+        if (uploaded->skipped_count && files.path && stat(files.path, &about) == 0 &&
+            S_ISDIR(about.st_mode))
+            TRY(INVALID("%s: %s", uploaded->skipped[0].name, uploaded->skipped[0].reason));
+        goto done;
+    }
+    fitd__v1__files__init(message);
+    TRY(allocated(message->contents = ARENA_NEW(arena, ProtobufCBinaryData, files.content_count)));
+    for (const fitd_bytes *file = files.contents; message->n_contents < files.content_count; file++)
+        message->contents[message->n_contents++] =
+            (ProtobufCBinaryData){file->size, (uint8_t *)file->bytes};
+    message->options = options;
+    source->source_case = FITD__V1__DATA_SOURCE__SOURCE_FILES;
+    source->files = message;
 done:
     fitd_free(uploaded);
     return status;
@@ -237,6 +278,7 @@ Status request_prepare(fitd_client *client, const fitd_request *given, Purpose p
     TRY(copy_class_weight(&all, arena, &request->fit));
     TRY(prepare_model(client, &all, arena, &request->model));
     TRY(prepare_data(client, all.data, all.dataset_id, arena, &request->fit.data));
+    if (all.files) TRY(prepare_files(client, all.files, purpose, request));
     TRY(status_context(prepare_data(client, all.validation_data, all.validation_dataset_id, arena,
                                     &request->fit.validation_data),
                        "validation_data"));

@@ -27,6 +27,16 @@ MUST_CHECK Status request_prepare(fitd_client *client, const fitd_request *given
 MUST_CHECK Status data_check(const fitd_data *given, bool needs_elements, fitd_data *data,
                              int64_t *bytes);
 
+MUST_CHECK Status flags_check(uint32_t flags, uint32_t known);
+
+/* Checks a caller's files and copies them to `files`. The message points into them. */
+MUST_CHECK Status files_check(const fitd_files *given, fitd_files *files,
+                              Fitd__V1__ReadOptions *options);
+/* `like` may be NULL. */
+MUST_CHECK Status files_upload(fitd_client *client, const fitd_files *given,
+                               const Fitd__V1__ModelSource *like, uint32_t flags,
+                               fitd_dataset **dataset);
+
 /* These count through x, y and sample_weight. */
 static inline size_t data_tensor_count(const fitd_data *data) {
     return data->x_count + data->y_count + data->sample_weight_count;

@@ -93,6 +93,14 @@ static Status fill_model(Arena *arena, const void *message, void *result) {
     return OK;
 }
 
+static void take_names(const Fitd__V1__ReadOptions *from, fitd_names *classes, fitd_names *features,
+                       fitd_names *target) {
+    if (!from) return;
+    *classes = NAMES_OF(from, class_names);
+    *features = NAMES_OF(from, features);
+    *target = NAMES_OF(from, target);
+}
+
 static Status fill_dataset(Arena *arena, const void *message, void *result) {
     const Fitd__V1__Dataset *from = message;
     fitd_dataset *dataset = result;
@@ -103,6 +111,14 @@ static Status fill_dataset(Arena *arena, const void *message, void *result) {
                               .size_bytes = from->size_bytes,
                               .create_time = seconds_of(from->create_time),
                               .sample_weight_count = from->n_sample_weight};
+    fitd_skipped *skipped = ARENA_NEW(arena, fitd_skipped, from->n_skipped);
+    if (!skipped) return status_out_of_memory();
+    for (size_t i = 0; i < from->n_skipped; i++)
+        skipped[i] = (fitd_skipped){from->skipped[i]->name, from->skipped[i]->reason};
+    dataset->skipped = skipped;
+    dataset->skipped_count = from->n_skipped;
+    dataset->skipped_total = from->skipped_count;
+    take_names(from->options, &dataset->class_names, &dataset->features, &dataset->target);
     Status status = tensors_from_specs(arena, from->x, from->n_x, &dataset->x);
     if (!status)
         status = tensors_from_specs(arena, from->sample_weight, from->n_sample_weight,
@@ -207,26 +223,51 @@ static Status fill_report(Arena *arena, const void *message, void *result) {
         report->problems[i] = arena_copy(arena, &problem, sizeof problem);
         TRY(allocated(report->problems[i]));
     }
+    take_names(from->data_options, &report->class_names, &report->features, &report->target);
     TRY(tensors_from_specs(arena, from->inputs, from->n_inputs, &report->inputs));
     TRY(tensors_from_specs(arena, from->outputs, from->n_outputs, &report->outputs));
 done:
     return status;
 }
 
-static Status fill_prediction(Arena *arena, const void *message, void *result) {
+static Status take_tensors(Arena *arena, Fitd__V1__Tensor *const *messages, size_t count,
+                           const fitd_tensor **taken, size_t *taken_count) {
     Status status = OK;
-    const Fitd__V1__PredictResponse *from = message;
-    fitd_tensor *outputs = ARENA_NEW(arena, fitd_tensor, from->n_outputs);
-    TRY(allocated(outputs));
-    for (size_t i = 0; i < from->n_outputs; i++) {
-        const Fitd__V1__Tensor *sent = from->outputs[i];
+    fitd_tensor *tensors = ARENA_NEW(arena, fitd_tensor, count);
+    TRY(allocated(*taken = tensors));
+    *taken_count = count;
+    for (size_t i = 0; i < count; i++) {
+        const Fitd__V1__Tensor *sent = messages[i];
+        const size_t size = sent->n_values ? sent->n_values * sizeof(double) : sent->data.len;
         int64_t bytes;
-        TRY(describe(&outputs[i], sent->name, sent->dtype, sent->shape, sent->n_shape));
-        if (!tensor_bytes(&outputs[i], &bytes) || (size_t)bytes != sent->data.len)
-            TRY(bad_reply("an output whose data does not fit its shape"));
-        outputs[i].data = sent->data.data;
+        TRY(describe(&tensors[i], sent->name, sent->dtype, sent->shape, sent->n_shape));
+        if (sent->n_values) tensors[i].dtype = FITD_FLOAT64;
+        if (!tensor_bytes(&tensors[i], &bytes) || (size_t)bytes != size)
+            TRY(bad_reply("a tensor whose data does not fit its shape"));
+        tensors[i].data = sent->n_values ? (void *)sent->values : sent->data.data;
     }
-    *(fitd_prediction *)result = (fitd_prediction){outputs, from->n_outputs};
+done:
+    return status;
+}
+
+static Status fill_prediction(Arena *arena, const void *message, void *result) {
+    const Fitd__V1__PredictResponse *from = message;
+    fitd_prediction *to = result;
+    to->class_names = NAMES_OF(from, class_names);
+    return take_tensors(arena, from->outputs, from->n_outputs, &to->outputs, &to->output_count);
+}
+
+static Status fill_preview(Arena *arena, const void *message, void *result) {
+    Status status = OK;
+    const Fitd__V1__PreviewDatasetResponse *from = message;
+    const Fitd__V1__Tensors *rows = from->tensors;
+    fitd_preview *to = result;
+    to->paths = NAMES_OF(from, paths);
+    if (!rows) return OK;
+    TRY(take_tensors(arena, rows->x, rows->n_x, &to->x, &to->x_count));
+    TRY(take_tensors(arena, rows->y, rows->n_y, &to->y, &to->y_count));
+    TRY(take_tensors(arena, rows->sample_weight, rows->n_sample_weight, &to->sample_weight,
+                     &to->sample_weight_count));
 done:
     return status;
 }
@@ -236,6 +277,7 @@ const ResultType dataset_result = {sizeof(fitd_dataset), fill_dataset, "dataset"
 const ResultType job_result = {sizeof(fitd_job), fill_job, "job", "jobs"};
 const ResultType event_result = {sizeof(fitd_event), fill_event, "event", NULL};
 const ResultType report_result = {sizeof(fitd_report), fill_report, NULL, NULL};
+const ResultType preview_result = {sizeof(fitd_preview), fill_preview, NULL, NULL};
 const ResultType prediction_result = {sizeof(fitd_prediction), fill_prediction, NULL, NULL};
 
 static const ProtobufCFieldDescriptor *field_named(const void *message, const char *name) {

@@ -17,7 +17,10 @@ typedef struct {
 } ResultType;
 
 extern const ResultType model_result, dataset_result, job_result, event_result, report_result,
-    prediction_result;
+    prediction_result, preview_result;
+
+#define NAMES_OF(message, field)                                                                   \
+    ((fitd_names){(const char *const *)(message)->field, (message)->n_##field})
 
 /* Makes a result from the next reply of `call`. Unless that must be the `only` one, `*result` is
  * NULL after the last. */

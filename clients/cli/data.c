@@ -1,291 +1,204 @@
 #include "clients/cli/data.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+#include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <zip.h>
 
 #include "common/checked.h"
 
-enum { PIECE_BYTES = 1 << 20 };
-
-/* What follows "x" and "y" in the names of a .npz's arrays, in order of preference. */
-static const char *const suffixes[][4] = {
-    [PART_TRAINING] = {"", "_train"},
-    [PART_HELD_OUT] = {"_test"},
-    [PART_TESTING] = {"", "_test", "_train"},
-    [PART_PREDICTING] = {"", "_test", "_train"},
-};
+enum { NAMED_SKIPPED = 20, SHOWN_ROWS = 8, SHOWN_VALUES = 8, SHOWN_NAMES = 20 };
 
 bool names_file(const char *name) {
     return strpbrk(name, "./") || access(name, F_OK) == 0;
 }
 
-static bool file_starts_with(const char *path, const char *start) {
-    char head[8] = "";
-    struct stat about; /* opening a pipe would block */
-    FILE *file = stat(path, &about) == 0 && S_ISREG(about.st_mode) ? fopen(path, "rbe") : NULL;
-    if (!file) return false;
-    bool matches = fread(head, 1, strlen(start), file) > 0 && strcmp(head, start) == 0;
-    fclose(file);
-    return matches;
-}
-
-/* The length of a member's name without ".npy", or 0 if it is not an array. */
-static int array_name_length(const char *member) {
-    const char *dot = member ? strrchr(member, '.') : NULL;
-    return dot && strcmp(dot, ".npy") == 0 ? (int)(dot - member) : 0;
-}
-
-bool data_is_file(const char *path) {
-    zip_t *zip = file_starts_with(path, "PK") ? zip_open(path, ZIP_RDONLY, NULL) : NULL;
-    if (!zip) return file_starts_with(path, NPY_MAGIC);
-    bool arrays = array_name_length(zip_get_name(zip, 0, 0)) > 0;
-    zip_discard(zip);
-    return arrays;
-}
-
-static Status array_read(Array *array, void *bytes, size_t size) {
-    int64_t count = array->member ? zip_fread(array->member, bytes, size)
-                                  : (int64_t)fread(bytes, 1, size, array->file);
-    if (count == (int64_t)size) return OK;
-    if (array->member && count < 0)
-        return INVALID("it is damaged (%s)", zip_file_strerror(array->member));
-    return array->file && ferror(array->file) ? status_from_errno("cannot read it")
-                                              : INVALID("it is cut off");
-}
-
-static int64_t array_bytes(const Array *array) {
-    return array->header.count * array->header.element_bytes;
-}
-
-/* `size` is that of the whole file or member. */
-static Status array_start(Array *array, int64_t size) {
-    Status status = OK;
-    char header[NPY_MAX_HEADER_BYTES];
-    size_t header_size;
-    TRY(array_read(array, header, NPY_PREFIX_BYTES));
-    TRY(npy_header_size(header, &header_size));
-    TRY(array_read(array, header + NPY_PREFIX_BYTES, header_size - NPY_PREFIX_BYTES));
-    TRY(npy_header_parse(header, header_size, &array->header));
-    int64_t present = size - (int64_t)header_size;
-    if (present != array_bytes(array))
-        TRY(INVALID("it %s: its shape takes %" PRId64 " bytes, and it has %" PRId64,
-                    present < array_bytes(array) ? "is cut off" : "holds more than one array",
-                    array_bytes(array), present));
-    if (array->header.rank == 0) TRY(INVALID("it is a single number, with no rows"));
-    if (array->header.count == 0) TRY(INVALID("it is empty"));
-done:
-    return status_context(status, "%s", array->label);
-}
-
-static Status open_npy(const char *path, Array *array) {
+bool is_model_file(const char *path) {
+    char head[64] = "";
     struct stat about;
-    array->label = path;
-    if (stat(path, &about) != 0) return status_from_errno("cannot read %s", path);
-    if (!S_ISREG(about.st_mode)) return INVALID("%s is not a .npy or .npz file", path);
-    array->file = fopen(path, "rbe");
-    if (!array->file) return status_from_errno("cannot read %s", path);
-    if (!file_starts_with(path, NPY_MAGIC)) return INVALID("%s is not a .npy or .npz file", path);
-    return array_start(array, about.st_size);
-}
-
-static int64_t find_member(zip_t *zip, char side, const char *suffix) {
-    char name[32];
-    snprintf(name, sizeof name, "%c%s.npy", side, suffix);
-    int64_t index = zip_name_locate(zip, name, 0);
-    return index >= 0 ? index : zip_name_locate(zip, name, ZIP_FL_NOCASE);
-}
-
-static Status open_member(Session *session, const char *path, zip_t *zip, int64_t index,
-                          Array *array) {
-    zip_stat_t about;
-    if (zip_stat_index(zip, (uint64_t)index, 0, &about) == 0)
-        array->member = zip_fopen_index(zip, (uint64_t)index, 0);
-    if (!array->member) return INVALID("cannot read %s: %s", path, zip_strerror(zip));
-    array->label = arena_printf(&session->arena, "%.*s of %s", array_name_length(about.name),
-                                about.name, path);
-    if (!array->label) return status_out_of_memory();
-    return array_start(array, (int64_t)(about.size & INT64_MAX));
-}
-
-/* The names of all arrays, or of those that no part would take. */
-static Text member_names(zip_t *zip, bool only_strays) {
-    Text names = {0};
-    for (int64_t i = 0; i < zip_get_num_entries(zip, 0); i++) {
-        bool known = false;
-        for (const char *const *suffix = suffixes[PART_TESTING]; *suffix; suffix++)
-            known |= i == find_member(zip, 'x', *suffix) || i == find_member(zip, 'y', *suffix);
-        const char *name = zip_get_name(zip, (uint64_t)i, 0);
-        if (array_name_length(name) && !(known && only_strays))
-            text_append(&names, "%s%.*s", *names.text ? ", " : "", array_name_length(name), name);
+    const char *dot = strrchr(path, '.');
+    if (dot && (!strcmp(dot, ".keras") || !strcmp(dot, ".json") || !strcmp(dot, ".h5")))
+        return true;
+    if (stat(path, &about) != 0 || !S_ISREG(about.st_mode)) return false;
+    zip_t *zip = zip_open(path, ZIP_RDONLY, NULL);
+    if (zip) {
+        const bool has_weights = zip_name_locate(zip, "model.weights.h5", 0) >= 0;
+        zip_discard(zip);
+        return has_weights;
     }
-    return names;
+    FILE *file = fopen(path, "rbe");
+    const bool read = file && fread(head, 1, sizeof head - 1, file) > 0;
+    if (file) fclose(file);
+    return read && head[strspn(head, " \t\r\n\xef\xbb\xbf")] == '{';
 }
 
-static Status open_npz(Session *session, const char *path, Part part, Data *data) {
-    Status status = OK;
-    zip_t *zip = data->zip = zip_open(path, ZIP_RDONLY, NULL);
-    if (!zip) return INVALID("%s is cut off or damaged", path);
-    const char *const *suffix = suffixes[part];
-    while (*suffix && find_member(zip, 'x', *suffix) < 0) suffix++;
-    if (!*suffix && part == PART_HELD_OUT) return OK;
-    if (!*suffix) {
-        Text names = member_names(zip, false);
-        return INVALID("%s has no array named x or x_train; it holds %s. Write it with "
-                       "numpy.savez(path, x=x, y=y)",
-                       path, *names.text ? names.text : "no arrays");
-    }
-
-    TRY(open_member(session, path, zip, find_member(zip, 'x', *suffix), &data->x));
-    int64_t y = part == PART_PREDICTING ? -1 : find_member(zip, 'y', *suffix);
-    if (y >= 0) TRY(open_member(session, path, zip, y, &data->y));
-    if (part == PART_HELD_OUT) return OK;
-    Text strays = member_names(zip, true);
-    if (*strays.text)
-        terminal_line(&session->terminal, stderr, "Not using %s of %s", strays.text, path);
-    if (**suffix && part != PART_TRAINING)
-        terminal_line(&session->terminal, stderr, "Using %s", data->x.label);
-done:
-    return status;
+bool has_reading_options(const Session *session) {
+    static const fitd_files none;
+    return memcmp((const char *)&session->files, (const char *)&none, sizeof none) != 0;
 }
 
-static Status find_stored(Session *session, const char *id, Data *data) {
-    fitd_dataset *dataset;
-    Status status = checked(fitd_get_dataset(session->client, id, &dataset));
-    fitd_free(dataset);
-    data->id = id;
+Status data_check(const char *name, const char *y) {
+    if (name && y && !names_file(name))
+        return INVALID("%s brings its own targets, so %s cannot go with it", name, y);
+    const char *paths[] = {name && names_file(name) ? name : NULL, y};
+    for (int i = 0; i < COUNT_OF(paths); i++)
+        if (paths[i] && access(paths[i], R_OK) != 0)
+            return status_from_errno("cannot read %s", paths[i]);
+    return OK;
+}
+
+static bool is_part(const char *name, const char *part) {
+    return strchr("xXyY", *name) && *name && strcasecmp(name + 1, part) == 0;
+}
+
+bool data_has_test_part(const fitd_dataset *dataset) {
+    for (size_t i = 0; i < dataset->skipped_count; i++)
+        if (strcasecmp(dataset->skipped[i].name, "x_test") == 0) return true;
+    return false;
+}
+
+static void report_skipped(Session *session, const fitd_dataset *dataset) {
+    const size_t count =
+        dataset->skipped_count < NAMED_SKIPPED ? dataset->skipped_count : NAMED_SKIPPED;
+    for (const fitd_skipped *each = dataset->skipped; each < dataset->skipped + count; each++)
+        if (!is_part(each->name, "_test") && !is_part(each->name, "_train"))
+            terminal_line(&session->terminal, stderr, "Skipped %s: %s", each->name, each->reason);
+    if (dataset->skipped_total > (int64_t)count)
+        terminal_line(&session->terminal, stderr, "Skipped %" PRId64 " more",
+                      dataset->skipped_total - (int64_t)count);
+}
+
+typedef struct {
+    Terminal *terminal;
+    double began;
+} Transfer;
+
+static void show_progress(void *context, int64_t sent, int64_t total) {
+    const Transfer *transfer = context;
+    terminal_bar(transfer->terminal,
+                 (Bar){"Upload", " MiB", (double)(sent >> 20), (double)(total >> 20),
+                       seconds_now() - transfer->began, .only_live = true});
+}
+
+static Status find_stored(Session *session, const char *id, fitd_dataset **dataset) {
+    Status status = checked(fitd_get_dataset(session->client, id, dataset));
     if (status_code(status) != STATUS_NOT_FOUND) return status;
     status_free(status);
     return status_new(STATUS_NOT_FOUND, "there is no file or stored dataset named \"%s\"", id);
 }
 
-Status data_open(Session *session, const char *name, const char *y, Part part, Data *data) {
+Status data_resolve(Session *session, const char *name, const char *y, DataUse use,
+                    const fitd_dataset *like, fitd_dataset **dataset) {
     Status status = OK;
-    *data = (Data){0};
-    bool stored = !names_file(name), npz = !stored && file_starts_with(name, "PK");
-    if (y && (stored || npz))
-        return INVALID("%s brings its own targets, so %s cannot go with it", name, y);
-    if (part == PART_HELD_OUT && !npz) return OK;
-    if (stored) return find_stored(session, name, data);
-    TRY(npz ? open_npz(session, name, part, data) : open_npy(name, &data->x));
-    if (y) TRY(open_npy(y, &data->y));
-    if (data->y.label && data->x.header.shape[0] != data->y.header.shape[0])
-        TRY(INVALID("%s has %" PRId64 " rows, but %s has %" PRId64, data->x.label,
-                    data->x.header.shape[0], data->y.label, data->y.header.shape[0]));
-done:
-    return status;
-}
+    const char *validation = session->validation_data;
+    *dataset = NULL;
+    TRY(data_check(name, y));
+    if (!names_file(name) && !like && has_reading_options(session) &&
+        !(validation && names_file(validation)))
+        return INVALID("%s is stored already, so options for reading files do not apply", name);
+    if (!names_file(name)) return find_stored(session, name, dataset);
 
-void data_close(Data *data) {
-    Array *arrays[] = {&data->x, &data->y};
-    for (int i = 0; i < COUNT_OF(arrays); i++) {
-        if (arrays[i]->file) fclose(arrays[i]->file);
-        if (arrays[i]->member) zip_fclose(arrays[i]->member);
+    fitd_files files = session->files;
+    files.size = sizeof files;
+    files.path = name;
+    files.y_path = y;
+    files.inputs_only = use == FOR_PREDICTING;
+    if (like || (!files.subset && (use == FOR_TESTING || use == FOR_PREDICTING)))
+        files.subset = "test";
+    if (like && (like->features.count || like->class_names.count)) {
+        files.like_dataset_id = like->id;
+    } else {
+        files.like_model_id = session->request.model_id;
+        files.like_job_id = session->request.model_job_id;
     }
-    if (data->zip) zip_discard(data->zip);
-    *data = (Data){0};
-}
-
-/* The read that finds a member's end is the one that compares its checksum. */
-static Status array_finish(Array *array) {
-    char extra;
-    if (!array->member || zip_fread(array->member, &extra, 1) == 0) return OK;
-    return INVALID("it is damaged (%s)", zip_file_strerror(array->member));
-}
-
-typedef struct {
-    char *bytes;
-    size_t size;
-} Mapping;
-
-/* Fortran order is read out of order, so the elements are mapped, at the end of `mapping`. Those of
- * a zip's member go to a temporary file first. */
-static Status array_map(Array *array, char *piece, Mapping *mapping) {
-    Status status = OK;
-    FILE *temporary = array->file ? NULL : tmpfile(), *file = array->file ? array->file : temporary;
-    if (!file) TRY(status_from_errno("cannot make a temporary file"));
-    for (int64_t left = array->member ? array_bytes(array) : 0; left > 0; left -= PIECE_BYTES) {
-        size_t size = (size_t)min_i64(left, PIECE_BYTES);
-        TRY(array_read(array, piece, size));
-        if (fwrite(piece, 1, size, file) != size || fflush(file) != 0)
-            TRY(status_from_errno("cannot unpack it to a temporary file"));
-    }
-    size_t size = (size_t)(array_bytes(array) + (array->file ? ftello(file) : 0));
-    char *bytes = mmap(NULL, size, PROT_READ, MAP_PRIVATE, fileno(file), 0);
-    if (bytes == MAP_FAILED) TRY(status_from_errno("cannot map it"));
-    *mapping = (Mapping){bytes, size};
-done:
-    if (temporary) fclose(temporary);
-    return status;
-}
-
-typedef struct {
-    Terminal *terminal;
-    fitd_upload *upload;
-    char *piece;
-    int64_t sent, total;
-    double began;
-} Transfer;
-
-static Status array_send(Array *array, Transfer *transfer) {
-    Status status = OK, sending = OK;
-    const NpyHeader *header = &array->header;
-    Mapping mapping = {0};
-    if (header->fortran_order) TRY(array_map(array, transfer->piece, &mapping));
-    for (int64_t first = 0, count; first < header->count && !sending; first += count) {
-        count = min_i64(header->count - first, PIECE_BYTES / header->element_bytes);
-        size_t size = (size_t)(count * header->element_bytes);
-        if (mapping.bytes)
-            npy_gather(header, mapping.bytes + mapping.size - array_bytes(array), first, count,
-                       transfer->piece);
-        else
-            TRY(array_read(array, transfer->piece, size));
-        npy_normalize(header, transfer->piece, count);
-        sending = checked(fitd_upload_write(transfer->upload, transfer->piece, size));
-        transfer->sent += (int64_t)size;
-        terminal_bar(transfer->terminal, (Bar){"Upload", " MiB", (double)(transfer->sent >> 20),
-                                               (double)(transfer->total >> 20),
-                                               seconds_now() - transfer->began, .only_live = true});
-    }
-    if (!sending) TRY(array_finish(array));
-done:
-    if (mapping.bytes) munmap(mapping.bytes, mapping.size);
-    return sending ? sending : status_context(status, "%s", array->label);
-}
-
-static fitd_tensor describe(const NpyHeader *header) {
-    fitd_tensor tensor = {.dtype = FITD_FLOAT32, .rank = header->rank};
-    while (header->dtype && fitd_dtype_size(tensor.dtype) &&
-           strcmp(fitd_dtype_name(tensor.dtype), header->dtype) != 0)
-        tensor.dtype++;
-    memcpy(tensor.shape, header->shape, sizeof tensor.shape);
-    return tensor;
-}
-
-Status data_upload(Session *session, Data *data, uint32_t flags) {
-    if (data->id || !data->x.label) return OK;
-    Status status = OK;
-    fitd_dataset *dataset = NULL;
-    Transfer transfer = {&session->terminal, .piece = malloc(PIECE_BYTES), .began = seconds_now()};
-    fitd_tensor x = describe(&data->x.header), y = describe(&data->y.header);
-    bool has_y = data->y.label;
-    fitd_data description =
-        FITD_DATA(.x = &x, .x_count = 1, .y = has_y ? &y : NULL, .y_count = has_y);
-    TRY(allocated(transfer.piece));
-    TRY(checked(fitd_upload_create(session->client, &description, flags, &transfer.upload)));
-    transfer.total = array_bytes(&data->x) + array_bytes(&data->y);
-    TRY(array_send(&data->x, &transfer));
-    if (has_y) TRY(array_send(&data->y, &transfer));
-    TRY(checked(fitd_upload_finish(transfer.upload, &dataset)));
-    data->id = arena_printf(&session->arena, "%s", dataset->id);
-    TRY(allocated(data->id));
-done:
+    files.progress = show_progress;
+    files.context = &(Transfer){&session->terminal, seconds_now()};
+    status = checked(fitd_upload_files(session->client, &files,
+                                       use == FOR_KEEPING ? 0 : FITD_TEMPORARY, dataset));
     terminal_clear_bar(&session->terminal);
-    fitd_upload_destroy(transfer.upload);
+    if (status && status_code(status) != STATUS_UNAVAILABLE &&
+        !strstr(status_message(status), name))
+        return y ? status_context(status, "%s with %s", name, y)
+                 : status_context(status, "%s", name);
+    if (!status && !(like && name == session->operands[session->operand_count - 1]))
+        report_skipped(session, *dataset);
+done:
+    return status;
+}
+
+/* `fitctl preview` */
+
+static void print_names(Session *session, const char *title, fitd_names names) {
+    Text line = {0};
+    for (size_t i = 0; i < names.count && i < SHOWN_NAMES; i++)
+        text_append(&line, "%s%s", i ? ", " : "", names.items[i]);
+    if (names.count > SHOWN_NAMES) text_append(&line, " and %zu more", names.count - SHOWN_NAMES);
+    if (names.count) terminal_line(&session->terminal, stdout, "%-10s%s", title, line.text);
+}
+
+/* The first values of a row, from tensors of float64. */
+static Text row_text(const fitd_tensor *tensors, size_t count, int64_t row, fitd_names classes) {
+    Text text = {0};
+    for (const fitd_tensor *t = tensors; t < tensors + count && row < t->shape[0]; t++) {
+        int64_t width = 1;
+        for (int i = 1; i < t->rank; i++) width *= t->shape[i];
+        const double *values = (const double *)t->data + row * width;
+        if (t > tensors) text_append(&text, " | ");
+        for (int64_t i = 0; i < min_i64(width, SHOWN_VALUES); i++) {
+            text_append(&text, "%s%.7g", i ? " " : "", values[i]);
+            if (values[i] >= 0 && values[i] < (double)classes.count)
+                text_append(&text, " (%s)", classes.items[(size_t)values[i]]);
+        }
+        if (width > SHOWN_VALUES) text_append(&text, " ...");
+    }
+    return text;
+}
+
+static Status add_rows(Session *session, const fitd_dataset *dataset, Table *table) {
+    const int64_t wanted = min_i64(session->limit ? session->limit : SHOWN_ROWS, dataset->rows);
+    for (int64_t row = 0, count = 1; row < wanted && count > 0; row += count) {
+        fitd_preview *page;
+        Status status = checked(fitd_preview_dataset(session->client, dataset->id, row,
+                                                     wanted - row, FITD_AS_FLOAT64, &page));
+        if (status) return status;
+        count = page->x_count ? page->x[0].shape[0] : 0;
+        for (int64_t i = 0; i < count; i++) {
+            if ((size_t)i < page->paths.count)
+                table_add(table, "%s", page->paths.items[i]);
+            else
+                table_add(table, "%" PRId64, row + i);
+            table_add(table, "%s", row_text(page->x, page->x_count, i, (fitd_names){0}).text);
+            table_add(table, "%s", row_text(page->y, page->y_count, i, dataset->class_names).text);
+        }
+        fitd_free(page);
+    }
+    return OK;
+}
+
+Status command_preview(Session *session) {
+    static const char *const columns[] = {"ROW", "X", "Y"};
+    Status status = OK;
+    Terminal *terminal = &session->terminal;
+    fitd_dataset *dataset = NULL;
+    Table table = {0};
+    TRY(data_resolve(session, session->operands[0], session->y, FOR_TRAINING, NULL, &dataset));
+    terminal_line(terminal, stdout, "x:        %s",
+                  tensors_text(dataset->x, dataset->x_count).text);
+    if (dataset->y_count)
+        terminal_line(terminal, stdout, "y:        %s",
+                      tensors_text(dataset->y, dataset->y_count).text);
+    print_names(session, "features:", dataset->features);
+    print_names(session, "target:", dataset->target);
+    print_names(session, "classes:", dataset->class_names);
+    if (!names_file(session->operands[0])) report_skipped(session, dataset);
+    for (int i = 0; i < COUNT_OF(columns); i++) table_add(&table, "%s", columns[i]);
+    TRY(add_rows(session, dataset, &table));
+    putchar('\n');
+    TRY(table_print(&table, COUNT_OF(columns)));
+done:
+    arena_clear(&table.arena);
     fitd_free(dataset);
-    free(transfer.piece);
     return status;
 }

@@ -1,46 +1,28 @@
-/* DATA on a command line: a stored dataset, or arrays in .npy and .npz files. Arrays are streamed
- * to the server, never held in memory. */
+/* DATA on a command line: a stored dataset, or a file or folder for the server to parse. */
 #ifndef CLIENTS_CLI_DATA_H
 #define CLIENTS_CLI_DATA_H
 
-#include <zip.h>
-
 #include "clients/cli/fitctl.h"
-#include "clients/cli/npy.h"
 
-typedef struct {
-    const char *label; /* for messages; NULL if there is no such array */
-    FILE *file;        /* either this */
-    zip_file_t *member;
-    NpyHeader header;
-} Array;
+typedef enum { FOR_TRAINING, FOR_TESTING, FOR_PREDICTING, FOR_KEEPING } DataUse;
 
-/* A zeroed one is closed, and holds nothing. */
-typedef struct {
-    const char *id; /* once it is on the server */
-    zip_t *zip;
-    Array x, y;
-} Data;
+/* Finds what is wrong on this machine, before anything is sent. Either may be NULL. */
+MUST_CHECK Status data_check(const char *name, const char *y);
 
-/* Which arrays of a .npz to take, where it has a part for training and one for testing. */
-typedef enum {
-    PART_TRAINING,  /* x or x_train */
-    PART_HELD_OUT,  /* x_test, if there is one beside those; else nothing */
-    PART_TESTING,   /* x, x_test or x_train */
-    PART_PREDICTING /* the same with no targets */
-} Part;
+/* Finds or uploads it, and says what was left out. Files are read with the session's options: like
+ * the dataset `like` if that is not NULL, or else like the session's model. The caller frees the
+ * dataset, whatever the outcome. */
+MUST_CHECK Status data_resolve(Session *session, const char *name, const char *y, DataUse use,
+                               const fitd_dataset *like, fitd_dataset **dataset);
 
-/* Reads headers only. `y` may be NULL. Whether or not this succeeds, the caller closes `data`. */
-MUST_CHECK Status data_open(Session *session, const char *name, const char *y, Part part,
-                            Data *data);
+/* Whether it came from a .npz that has a part for testing too. */
+bool data_has_test_part(const fitd_dataset *dataset);
 
-/* Sets `data->id`, unless it has one already or holds nothing. */
-MUST_CHECK Status data_upload(Session *session, Data *data, uint32_t flags);
+/* Whether `path` is a model's file and not data, by its content. */
+bool is_model_file(const char *path);
 
-void data_close(Data *data);
-
-/* Whether `path` is a .npy or .npz file, by its content. */
-bool data_is_file(const char *path);
+/* Whether any option says how to read files. */
+bool has_reading_options(const Session *session);
 
 /* Whether `name` stands for a file, present or not, and not for an id. */
 bool names_file(const char *name);

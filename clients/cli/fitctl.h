@@ -9,6 +9,7 @@ typedef struct {
     const char **operands;
     int operand_count;
     fitd_request request; /* the options that go to the server as they are */
+    fitd_files files;     /* those that say how to read DATA */
     const char *server, *output, *y, *validation_data, *validation_y;
     int64_t limit, detach, follow, help, version;
 
@@ -26,6 +27,7 @@ MUST_CHECK Status command_jobs(Session *session);
 MUST_CHECK Status command_predict(Session *session);
 MUST_CHECK Status command_check(Session *session);
 MUST_CHECK Status command_upload(Session *session);
+MUST_CHECK Status command_preview(Session *session);
 MUST_CHECK Status command_download(Session *session);
 MUST_CHECK Status command_delete(Session *session);
 MUST_CHECK Status command_models(Session *session);

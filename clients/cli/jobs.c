@@ -1,6 +1,7 @@
 /* Commands that start, follow, list and cancel jobs. */
 #include <inttypes.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "clients/cli/data.h"
@@ -11,7 +12,7 @@
 /* Past events come without a pause, so one of this length means that they are over. */
 #define QUIET_SECONDS 0.5
 
-enum { RETRY_MICROSECONDS = 100000, LARGE_DATA_ELEMENTS = 1 << 22 };
+enum { RETRY_MICROSECONDS = 100000, LARGE_DATA_BYTES = 1 << 22 };
 
 static const char *state_name(fitd_job_state state) {
     static const char *const names[] = {"unknown",   "queued", "running",
@@ -138,52 +139,65 @@ static Status follow(Session *session, const fitd_job *job, bool as_log, fitd_jo
     return status_new(STATUS_ABORTED, "job %s failed: %s", job->id, (*ended)->error_message);
 }
 
-static Status require_targets(const Data *data, const char *flag) {
-    if (!data->x.label || data->y.label) return OK;
-    if (data->zip)
-        return INVALID("%s has no array of targets, named with a y for its x", data->x.label);
-    return INVALID("%s needs targets; give them with %s FILE", data->x.label, flag);
+static Status require_targets(const char *name, const fitd_dataset *data, const char *flag) {
+    if (!data || data->y_count || !names_file(name)) return OK;
+    if (data->features.count)
+        return INVALID("%s needs targets; name their column with --target", name);
+    return INVALID("%s needs targets: an array named with a y for its x, a subfolder for each "
+                   "class, or %s FILE",
+                   name, flag);
 }
 
-static Status open_validation(Session *session, Data *validation) {
-    if (session->validation_data) {
-        if (session->request.validation_split != 0)
-            return INVALID("give either --validation-split or --validation-data");
-        return data_open(session, session->validation_data, session->validation_y, PART_TESTING,
-                         validation);
+static Status check_validation(const Session *session) {
+    if (session->validation_data && session->request.validation_split != 0)
+        return INVALID("give either --validation-split or --validation-data");
+    if (session->validation_y && !session->validation_data)
+        return INVALID("--validation-y goes with --validation-data");
+    return data_check(session->validation_data, session->validation_y);
+}
+
+static Status resolve_validation(Session *session, const fitd_dataset *data,
+                                 fitd_dataset **validation) {
+    const char *name = session->validation_data;
+    if (!name && session->request.validation_split == 0 && data_has_test_part(data) &&
+        names_file(session->operands[1])) {
+        name = session->operands[1];
+        terminal_line(&session->terminal, stderr, "Validating on x_test of %s", name);
     }
-    if (session->validation_y) return INVALID("--validation-y goes with --validation-data");
-    if (session->request.validation_split != 0) return OK;
-    Status status = data_open(session, session->operands[1], NULL, PART_HELD_OUT, validation);
-    if (!status && validation->x.label)
-        terminal_line(&session->terminal, stderr, "Validating on %s", validation->x.label);
-    return status;
+    if (!name) return OK;
+    Status status =
+        data_resolve(session, name, session->validation_y, FOR_TESTING, data, validation);
+    return status ? status : require_targets(name, *validation, "--validation-y");
+}
+
+static bool is_large(const char *path) {
+    struct stat about;
+    return stat(path, &about) == 0 && (S_ISDIR(about.st_mode) || about.st_size > LARGE_DATA_BYTES);
 }
 
 /* Whatever is wrong on this machine is found before anything is sent. */
 static Status submit(Session *session, fitd_job_kind kind, fitd_job **job) {
     Status status = OK;
-    bool fitting = kind == FITD_JOB_FIT;
-    Data data = {0}, validation = {0};
+    const bool fitting = kind == FITD_JOB_FIT;
+    const char *name = session->operands[1];
+    fitd_dataset *data = NULL, *validation = NULL;
     TRY(output_check(session));
-    TRY(data_open(session, session->operands[1], session->y, fitting ? PART_TRAINING : PART_TESTING,
-                  &data));
-    TRY(require_targets(&data, "--y"));
-    if (fitting) TRY(open_validation(session, &validation));
-    TRY(require_targets(&validation, "--validation-y"));
+    TRY(data_check(name, session->y));
+    TRY(check_validation(session));
     TRY(model_resolve(session));
-    if (fitting && data.x.header.count > LARGE_DATA_ELEMENTS) TRY(model_check(session, NULL));
-    TRY(data_upload(session, &data, FITD_TEMPORARY));
-    TRY(data_upload(session, &validation, FITD_TEMPORARY));
-    session->request.dataset_id = data.id;
-    session->request.validation_dataset_id = validation.id;
+    if (fitting && is_large(name)) TRY(model_check(session, NULL));
+    TRY(data_resolve(session, name, session->y, fitting ? FOR_TRAINING : FOR_TESTING, NULL, &data));
+    TRY(require_targets(name, data, "--y"));
+    if (fitting) TRY(resolve_validation(session, data, &validation));
+    session->request.dataset_id = data->id;
+    session->request.validation_dataset_id = validation ? validation->id : NULL;
     TRY(checked(fitd_submit_job(session->client, kind, &session->request, job)));
     if (fitting || session->detach)
         terminal_line(&session->terminal, stdout, "%s%s", session->detach ? "" : "Job ",
                       (*job)->id);
 done:
-    data_close(&data);
-    data_close(&validation);
+    fitd_free(data);
+    fitd_free(validation);
     return status;
 }
 

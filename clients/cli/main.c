@@ -23,7 +23,9 @@ enum {
     LISTING = 1 << 7,
     GLOBAL = 1 << 8,
     SCORING = 1 << 9,
-    JOB = COMPILING | TARGETS | BATCHES | RUNNING,
+    READING = 1 << 12,
+    PREVIEWING = 1 << 13,
+    JOB = COMPILING | TARGETS | READING | BATCHES | RUNNING,
 };
 
 typedef struct {
@@ -40,13 +42,15 @@ static const Command commands[] = {
      "model.keras data.npz --epochs 5 -o trained.keras"},
     {"evaluate", "MODEL DATA", 2, 2, JOB | SCORING, command_evaluate,
      "Print a model's loss and metrics.", "trained.keras x.npy --y y.npy"},
-    {"predict", "MODEL DATA", 2, 2, BATCHES | SCORING | WRITING, command_predict,
+    {"predict", "MODEL DATA", 2, 2, READING | BATCHES | SCORING | WRITING, command_predict,
      "Print a model's outputs, or save them as .npy or .npz with -o.",
      "trained.keras x.npy -o predictions.npy"},
     {"check", "MODEL", 1, 1, COMPILING, command_check,
      "List everything in a model that the server cannot run.", "model.keras"},
-    {"upload", "FILE", 1, 1, TARGETS, command_upload,
+    {"upload", "FILE", 1, 1, TARGETS | READING, command_upload,
      "Store a model or a dataset on the server, and print its id.", "x.npy --y y.npy"},
+    {"preview", "DATA", 1, 1, TARGETS | READING | PREVIEWING, command_preview,
+     "Show the first rows of data, as the server reads them.", "table.csv --target label"},
     {"download", "ID", 1, 1, WRITING, command_download,
      "Save a job's trained model, or a stored model.", "\"$job\" -o trained.keras"},
     {"jobs", "", 0, 0, LISTING, command_jobs, "List jobs, newest first.", "--limit 10"},
@@ -65,8 +69,8 @@ static const struct {
     const char *operand, *meaning;
 } operand_meanings[] = {
     {"MODEL", "a .keras or JSON file, or the id of a stored model or of a finished fit"},
-    {"DATA", "a .npz file with arrays x and y (or x_train, y_train, x_test and y_test),\n"
-             "a .npy file, or the id of a stored dataset"},
+    {"DATA", "a .npz, .npy, IDX or CSV file, an image, a folder or zip of images,\n"
+             "or the id of a stored dataset"},
 };
 
 /* These store an option's value in its field of the session. */
@@ -157,6 +161,16 @@ static Status parse_class_weight(Session *session, const char *value, void *fiel
     return OK;
 }
 
+/* One number is both the height and the width. */
+static Status parse_image_size(Session *session, const char *value, void *field) {
+    char *rest = arena_printf(&session->arena, "%s", value);
+    if (!rest) return status_out_of_memory();
+    const char *height = strsep(&rest, "x,");
+    Status status = parse_count(session, height, field);
+    return status ? status
+                  : parse_count(session, rest ? rest : height, &session->files.image_width);
+}
+
 typedef struct {
     const char *name, *short_name, *value;
     int set;
@@ -169,7 +183,33 @@ typedef struct {
 
 static const Option options[] = {
     {"--output", "-o", "FILE", WRITING, parse_text, AT(output), "where to save the result"},
-    {"--y", NULL, "FILE", TARGETS, parse_text, AT(y), "the targets for a .npy file of inputs"},
+    {"--y", NULL, "FILE", TARGETS, parse_text, AT(y), "the targets, for a file of inputs alone"},
+    {"--target", NULL, "NAME,...", TARGETS, parse_list, AT(files.target),
+     "the columns or arrays that are the targets"},
+    {"--features", NULL, "NAME,...", READING, parse_list, AT(files.features),
+     "those that are the inputs"},
+    {"--class-names", NULL, "NAME,...", TARGETS, parse_list, AT(files.class_names),
+     "the classes, in the order of their numbers"},
+    {"--subset", NULL, "train|test", READING, parse_text, AT(files.subset),
+     "which part of a .npz to take"},
+    {"--delimiter", NULL, "CHARACTER", READING, parse_text, AT(files.delimiter),
+     "what separates a table's columns"},
+    {"--decimal", NULL, ".|,", READING, parse_text, AT(files.decimal), "a table's decimal mark"},
+    {"--no-header", NULL, NULL, READING, parse_flag, AT(files.no_header),
+     "a table's columns have no names but 1, 2, ..."},
+    {"--image-size", NULL, "HEIGHTxWIDTH", READING, parse_image_size, AT(files.image_height),
+     "by default the model's, or 256x256"},
+    {"--color-mode", NULL, "rgb|grayscale|rgba", READING, parse_text, AT(files.color_mode),
+     "by default the model's, or rgb"},
+    {"--interpolation", NULL, "bilinear|nearest", READING, parse_text, AT(files.interpolation),
+     "how images are resized"},
+    {"--crop-to-aspect-ratio", NULL, NULL, READING, parse_flag, AT(files.crop_to_aspect_ratio),
+     "take an image's middle"},
+    {"--pad-to-aspect-ratio", NULL, NULL, READING, parse_flag, AT(files.pad_to_aspect_ratio),
+     "put black around it"},
+    {"--ignore-exif", NULL, NULL, READING, parse_flag, AT(files.ignore_exif),
+     "do not turn images upright"},
+    {"--rows", NULL, "N", PREVIEWING, parse_count, AT(limit), "how many rows to show (8)"},
     {"--epochs", NULL, "N", TRAINING, parse_count, AT(request.epochs), "passes over the data (1)"},
     {"--batch-size", NULL, "N", BATCHES, parse_count, AT(request.batch_size), "rows in a step"},
     {"--initial-epoch", NULL, "N", TRAINING, parse_epoch, AT(request.initial_epoch),
@@ -192,7 +232,7 @@ static const Option options[] = {
     {"--validation-data", NULL, "DATA", TRAINING, parse_text, AT(validation_data),
      "validate on other data"},
     {"--validation-y", NULL, "FILE", TRAINING, parse_text, AT(validation_y),
-     "its targets, if that is a .npy file"},
+     "its targets, likewise"},
     {"--validation-batch-size", NULL, "N", TRAINING, parse_count, AT(request.validation_batch_size),
      "rows in a step of validation"},
     {"--validation-steps", NULL, "N", TRAINING, parse_count, AT(request.validation_steps),

@@ -3,9 +3,11 @@
 #include <inttypes.h>
 #include <signal.h>
 #include <string.h>
+#include <zip.h>
 
 #include "clients/c/output_file.h"
 #include "clients/cli/data.h"
+#include "clients/cli/npy.h"
 
 typedef struct {
     fitd_tensor tensor;
@@ -19,6 +21,10 @@ typedef struct {
     OutputFile npy; /* open if the result goes to a .npy */
     Output *outputs;
     size_t count;
+    const char **classes;
+    size_t class_count;
+    fitd_preview *paths; /* of the rows from `paths_from` on */
+    int64_t paths_from;
     double began;
     Status failure;
 } Gathering;
@@ -37,7 +43,11 @@ static Status start_outputs(Gathering *gathering, const fitd_chunk *chunk) {
     if (gathering->npy.stream && chunk->output_count > 1)
         return INVALID("the model has %zu outputs, so they need a .npz file", chunk->output_count);
     gathering->outputs = ARENA_NEW(arena, Output, chunk->output_count);
-    if (!gathering->outputs) return status_out_of_memory();
+    gathering->classes = ARENA_NEW(arena, const char *, chunk->class_names.count);
+    if (!gathering->outputs || !gathering->classes) return status_out_of_memory();
+    for (size_t i = 0; i < chunk->class_names.count; i++, gathering->class_count++)
+        if (!(gathering->classes[i] = arena_printf(arena, "%s", chunk->class_names.items[i])))
+            return status_out_of_memory();
     while (gathering->count < chunk->output_count) {
         const fitd_tensor *tensor = &chunk->outputs[gathering->count];
         Output *output = &gathering->outputs[gathering->count++];
@@ -71,8 +81,35 @@ static bool receive(void *context, const fitd_chunk *chunk) {
     return !gathering->failure;
 }
 
+/* Ends a row's line, with its class and its file after a # if it has either. */
+static Status print_note(Gathering *g, int64_t row, const char *class_name) {
+    Session *session = g->session;
+    if (!g->paths ||
+        (g->paths->paths.count && row - g->paths_from == (int64_t)g->paths->paths.count) ||
+        row < g->paths_from) {
+        fitd_free(g->paths);
+        g->paths_from = row;
+        Status status = checked(fitd_preview_dataset(session->client, session->request.dataset_id,
+                                                     row, INT32_MAX, FITD_PATHS_ONLY, &g->paths));
+        if (status) return status;
+    }
+    const char *path = g->paths->paths.count ? g->paths->paths.items[row - g->paths_from] : "";
+    terminal_line(&session->terminal, stdout, "%s%s%s%s", *class_name || *path ? "  # " : "",
+                  class_name, *class_name && *path ? "  " : "", path);
+    return OK;
+}
+
+/* One unit for two classes is the probability of the second. */
+static const char *class_of(const Gathering *g, const Output *output, int64_t best, float score) {
+    const int64_t units = output->row_elements, classes = (int64_t)g->class_count;
+    if (g->count > 1 || output->tensor.rank != 2 || output->tensor.dtype != FITD_FLOAT32) return "";
+    if (units == 1 && classes == 2 && score >= 0 && score <= 1) return g->classes[score > 0.5f];
+    return units >= classes && best < classes ? g->classes[best] : "";
+}
+
 /* A line for each row. */
-static Status print_output(const Output *output) {
+static Status print_output(Gathering *gathering, const Output *output) {
+    Status status = OK;
     fitd_dtype dtype = output->tensor.dtype;
     if (dtype != FITD_FLOAT32 && dtype != FITD_INT32)
         return INVALID("%s cannot be printed; save it with -o", fitd_dtype_name(dtype));
@@ -80,15 +117,26 @@ static Status print_output(const Output *output) {
         float real;
         int32_t whole;
     } value;
+    float score = 0;
     bool found = fseeko(output->file, (off_t)output->header_bytes, SEEK_SET) == 0;
-    for (int64_t i = 1; found && fread(&value, sizeof value, 1, output->file) == 1; i++) {
+    for (int64_t i = 0, best = 0; found && fread(&value, sizeof value, 1, output->file) == 1; i++) {
+        const int64_t column = i % output->row_elements;
+        if (column) putchar(' ');
         if (dtype == FITD_FLOAT32)
             printf("%.7g", value.real);
         else
             printf("%" PRId32, value.whole);
-        putchar(i % output->row_elements ? ' ' : '\n');
+        if (column == 0 || value.real > score) {
+            score = value.real;
+            best = column;
+        }
+        if (column + 1 == output->row_elements)
+            TRY(print_note(gathering, i / output->row_elements,
+                           class_of(gathering, output, best, score)));
     }
-    return feof(output->file) ? OK : status_from_errno("cannot read a temporary file");
+    if (!feof(output->file)) TRY(status_from_errno("cannot read a temporary file"));
+done:
+    return status;
 }
 
 /* Arrays have the names that numpy.savez gives unnamed ones. libzip renames the file into place. */
@@ -126,7 +174,7 @@ static Status deliver(Gathering *gathering) {
         if (path) terminal_line(terminal, stdout, "Saved %s in %s", description.text, path);
         if (!path && gathering->count > 1)
             terminal_line(terminal, stdout, "# %s", description.text);
-        if (!path) TRY(print_output(&gathering->outputs[i]));
+        if (!path) TRY(print_output(gathering, &gathering->outputs[i]));
     }
 done:
     return status;
@@ -134,18 +182,18 @@ done:
 
 Status command_predict(Session *session) {
     Status status = OK;
-    Data data = {0};
+    fitd_dataset *data = NULL;
     Gathering gathering = {.session = session};
     const char *path = session->output;
     if (path && !ends_with(path, ".npy") && !ends_with(path, ".npz"))
         TRY(INVALID("the output's name must end in .npy or .npz"));
     TRY(output_check(session));
-    TRY(data_open(session, session->operands[1], NULL, PART_PREDICTING, &data));
+    TRY(data_check(session->operands[1], NULL));
     TRY(model_resolve(session));
-    TRY(data_upload(session, &data, FITD_TEMPORARY));
+    TRY(data_resolve(session, session->operands[1], NULL, FOR_PREDICTING, NULL, &data));
     if (path && ends_with(path, ".npy")) TRY(output_file_open(&gathering.npy, path));
 
-    session->request.dataset_id = data.id;
+    session->request.dataset_id = data->id;
     gathering.began = seconds_now();
     status =
         checked(fitd_stream_predictions(session->client, &session->request, receive, &gathering));
@@ -161,6 +209,7 @@ done:
         if (file && file != gathering.npy.stream) fclose(file);
     }
     output_file_close(&gathering.npy);
-    data_close(&data);
+    fitd_free(gathering.paths);
+    fitd_free(data);
     return status;
 }

@@ -112,22 +112,21 @@ done:
 Status command_upload(Session *session) {
     Status status = OK;
     const char *path = session->operands[0], *id = NULL;
-    Data parts[2] = {0};
-    if (data_is_file(path) || session->y) {
-        TRY(data_open(session, path, session->y, PART_TRAINING, &parts[0]));
-        TRY(data_open(session, path, NULL, PART_HELD_OUT, &parts[1]));
-    } else {
+    fitd_dataset *data = NULL, *testing = NULL;
+    if (is_model_file(path) && !session->y && !has_reading_options(session)) {
         TRY(upload_model(session, path, 0, &id));
         terminal_line(&session->terminal, stdout, "%s", id);
+        return OK;
     }
-    for (int i = 0; i < COUNT_OF(parts) && parts[i].x.label; i++) {
-        TRY(data_upload(session, &parts[i], 0));
-        if (parts[1].x.label) terminal_line(&session->terminal, stderr, "%s:", parts[i].x.label);
-        terminal_line(&session->terminal, stdout, "%s", parts[i].id);
-    }
+    TRY(data_resolve(session, path, session->y, FOR_KEEPING, NULL, &data));
+    terminal_line(&session->terminal, stdout, "%s", data->id);
+    if (!data_has_test_part(data) || session->files.subset || !names_file(path)) goto done;
+    TRY(data_resolve(session, path, NULL, FOR_KEEPING, data, &testing));
+    terminal_line(&session->terminal, stderr, "x_test of %s:", path);
+    terminal_line(&session->terminal, stdout, "%s", testing->id);
 done:
-    data_close(&parts[0]);
-    data_close(&parts[1]);
+    fitd_free(data);
+    fitd_free(testing);
     return status;
 }
 

@@ -256,6 +256,48 @@ static void ignores_no_field(void **state) {
     fitd_free(report);
 }
 
+static void reads_files_on_the_server(void **state) {
+    fitd_client *client = ((World *)*state)->client;
+    static const char table[] = "size;note;kind\n0,5;a;small\n9;b;large\n",
+                      rows[] = "Size\n1\n2\n3\n";
+    fitd_files files = FITD_FILES(.contents = &(fitd_bytes){table, strlen(table)},
+                                  .content_count = 1, .features = (const char *[]){"size", NULL},
+                                  .target = (const char *[]){"kind", NULL});
+    fitd_dataset *dataset;
+    fitd_preview *preview;
+    ok(fitd_upload_files(client, &files, 0, &dataset));
+    assert_int_equal(dataset->class_names.count, 2);
+    assert_string_equal(dataset->class_names.items[1], "small");
+    ok(fitd_preview_dataset(client, dataset->id, 1, 5, 0, &preview));
+    assert_int_equal(preview->x[0].shape[0], 1);
+    assert_true(*(const float *)preview->x[0].data == 9);
+    assert_int_equal(*(const int32_t *)preview->y[0].data, 0);
+    fitd_free(preview);
+    ok(fitd_delete_dataset(client, dataset->id));
+    fitd_free(dataset);
+
+    fitd_events *events;
+    const fitd_event *event;
+    char job[64] = "";
+    ok(fitd_fit(
+        client,
+        &FITD_REQUEST(.model_json = line_model, .optimizer = "sgd", .loss = "mse", .files = &files),
+        &events));
+    while (ok(fitd_events_next(events, &event)), event)
+        snprintf(job, sizeof job, "%s", event->job_id);
+    fitd_events_destroy(events);
+
+    fitd_prediction *prediction;
+    files = FITD_FILES(.contents = &(fitd_bytes){rows, strlen(rows)}, .content_count = 1);
+    fitd_request request = FITD_REQUEST(.model_job_id = job, .files = &files);
+    ok(fitd_predict(client, &request, &prediction));
+    assert_int_equal(prediction->outputs[0].shape[0], 3);
+    assert_string_equal(prediction->class_names.items[0], "large");
+    fitd_free(prediction);
+    files = FITD_FILES(.path = "line.json");
+    fails(fitd_predict(client, &request, &prediction), FITD_INVALID_ARGUMENT, "JSON");
+}
+
 static int create_world(void **state) {
     World *world = *state = calloc(1, sizeof *world);
     for (int i = 0; i < MANY_ROWS; i++) {
@@ -278,6 +320,7 @@ int main(void) {
         cmocka_unit_test(stores_datasets_whole_or_not_at_all),
         cmocka_unit_test(a_job_outlives_its_watchers),
         cmocka_unit_test(ignores_no_field),
+        cmocka_unit_test(reads_files_on_the_server),
     };
     return cmocka_run_group_tests(tests, create_world, destroy_world);
 }

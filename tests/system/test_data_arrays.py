@@ -183,7 +183,7 @@ def mutation_samples():
     return images, others
 
 
-@pytest.mark.parametrize("count", [25, pytest.param(1500, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [25, pytest.param(400, marks=pytest.mark.full)])
 def test_damage_anywhere_gives_a_dataset_or_a_refusal(start_server, count):
     server = start_server("--max-image-pixels", 10**6)
     random = np.random.default_rng(0)

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 from harness import BIN
+from samples import colors, folder
 
 COMPILE = ["--optimizer", "adam", "--loss", "sparse_categorical_crossentropy"]
 FIT = ["fit", "model.json", "data.npz", *COMPILE]
@@ -135,7 +136,7 @@ def test_training_and_testing_parts_of_a_npz(fitctl, client):
     parts = {"X_train": X[:150], "y_train": Y[:150], "X_test": X[150:], "y_test": Y[150:]}
     np.savez_compressed("split.npz", **parts, sample_weight=Y)
     out, err = fitctl.run(["fit", "model.json", "split.npz", *COMPILE], 0)
-    assert "Not using sample_weight" in err
+    assert "Skipped sample_weight" in err
     job = out.split()[1]
     loss = numbers(fitctl("evaluate", job, "split.npz"))["loss"]
     assert loss == pytest.approx(client.job(job).logs["val_loss"], rel=1e-5)
@@ -164,6 +165,69 @@ def test_arrays_of_many_chunks(fitctl, client, save, order):
             np.lib.format.write_array(file, y, version=(3, 0))
     files = ["data.npz"] if save else ["x.npy", "--y", "y.npy"]
     assert fitctl("upload", *files).strip() == client.upload(x, y).id
+
+
+def test_a_table_from_preview_to_prediction(fitctl):
+    names = np.array(["ant", "bee", "cat"])[Y]
+    rows = [";".join([*map(str, x), y]).replace(".", ",") for x, y in zip(X, names, strict=True)]
+    Path("table.csv").write_text("\n".join(["a;b;c;d;Kind", *rows]))
+    shown = fitctl("preview", "table.csv", "--target", "kind", "--features=b,a", "--rows", 2)
+    assert "features: b, a\ntarget:   kind\nclasses:  ant, bee, cat\n" in shown
+    assert shown.split()[-5:] == [
+        "1",
+        f"{X[1, 1]:.7g}",
+        f"{X[1, 0]:.7g}",
+        str(Y[1]),
+        f"({names[1]})",
+    ]
+
+    assert "--target" in fitctl.fails("fit", "model.json", "table.csv", "--features=a,b", *COMPILE)
+    options = ["--target", "kind", "--validation-data", "table.csv"]
+    job = fitctl("fit", "model.json", "table.csv", *options, *COMPILE).split()[1]
+    assert (
+        fitctl("evaluate", job, "table.csv").split()[-1]
+        == fitctl("evaluate", job, "data.npz").split()[-1]
+    )
+    printed = fitctl("predict", job, "table.csv")
+    assert printed == fitctl("predict", job, "x.npy")
+    best = np.loadtxt(io.StringIO(printed)).argmax(axis=1)
+    assert re.findall("# (.*)", printed) == [["ant", "bee", "cat"][i] for i in best]
+    assert "do not apply" in fitctl.fails(
+        "preview", fitctl("upload", "x.npy").strip(), "--no-header"
+    )
+
+
+def test_a_folder_of_images(fitctl, client, monkeypatch):
+    long = "red/" + "é" * 70 + ".png"
+    photos = folder(Path("photos"), {**colors(count=2), long: b"cut", "red/.hidden": b"?"})
+    (photos / "red/loop").symlink_to(photos.resolve())
+    out, err = fitctl.run(["upload", "photos/", "--image-size", "3x5", "--color-mode=rgba"], 0)
+    assert f"Skipped {long}: it is not a JPEG" in err
+    monkeypatch.setattr("fitd._dataset.stream", None)  # The server knows these bytes already.
+    assert client.upload(photos, image_size=(3, 5), color_mode="rgba").id == out.strip()
+    assert re.search(r"blue/1.png +0 0 255 255 .* 0 \(blue\)", fitctl("preview", out.strip()))
+
+    image = ("InputLayer", {"batch_shape": [None, 2, 2, 3]})
+    Path("model.json").write_text(sequential(image, ("Flatten", {}), DENSE))
+    job = fitctl("fit", "model.json", "photos", *COMPILE, "--validation-split", 0.5).split()[1]
+    notes = re.findall(r"# (?:blue|green|red)  (.*)", fitctl("predict", job, "photos"))
+    assert notes == list(colors(count=2))
+    assert len(fitctl("predict", job, "photos/red/0.png").splitlines()) == 1
+
+
+def test_an_upload_waits_out_a_restart(fitctl, start_server):
+    server = start_server()
+    x = np.arange(1 << 23)
+    np.save("large.npy", x)
+    with Fitctl(server.address).start("upload", "large.npy") as process:
+        incoming = server.data_dir / "incoming"
+        while process.poll() is None and not any(incoming.iterdir()):
+            pass
+        server.kill()
+        server.start()
+        out, err = process.communicate()
+    assert (process.returncode, err) == (0, "")
+    assert server.client.dataset(out.strip()).rows == len(x)
 
 
 def test_several_outputs(fitctl, client):
@@ -290,7 +354,7 @@ def test_mistakes_are_found_before_a_job_starts(fitctl, client):
     np.save("objects.npy", np.array([None]))
     np.save("records.npy", np.zeros(2, "f4,i4"))
     np.save("none.npy", X[:0])
-    np.savez("unnamed.npz", X, Y)
+    np.savez("unnamed.npz", a=X, b=Y)
     np.savez("inputs.npz", x=X)
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-1])
     Path("cut.npz").write_bytes(Path("data.npz").read_bytes()[:-30])
@@ -310,19 +374,19 @@ def test_mistakes_are_found_before_a_job_starts(fitctl, client):
         "data.npz --validation-split 0.5 --validation-data data.npz": "either",
         "missing.npz": "missing.npz: No such file",
         "missing": "no file or stored dataset",
-        "model.json": "not a .npy or .npz",
-        "pipe": "not a .npy or .npz",
+        "model.json": "JSON, not a table",
+        "pipe": "not a regular file",
         "x.npy": "--y FILE",
-        "x.npy --y few.npy": "200 rows, but few.npy has 5",
-        "x.npy --y words.npy": "words.npy: it holds text",
+        "x.npy --y few.npy": "5 rows, and x[0] has 200",
+        "x.npy --y words.npy": "words.npy: y: the array holds text",
         "objects.npy": "Python objects",
-        "records.npy": "records",
+        "records.npy": "named fields",
         "none.npy": "empty",
-        "unnamed.npz": "arr_0, arr_1",
-        "inputs.npz": "no array of targets",
+        "unnamed.npz": '"a", "b"',
+        "inputs.npz": "needs targets",
         "cut.npy": "cut off",
         "cut.npz": "cut off",
-        "changed.npz": "x of changed.npz: it is damaged",
+        "changed.npz": 'changed.npz: array "x": it is cut off or damaged',
     }.items():
         assert part in fitctl.fails("fit", "model.json", *arguments.split(), *COMPILE)
     assert len(client.jobs()) == jobs

@@ -8,7 +8,8 @@
  *   added at the end, and 0 always means the default.
  * - A struct that the library returns may grow at its end too, so never make one. Its strings are
  *   never NULL, and one fitd_free releases it with all that it points to.
- * - An enum may gain values. fitd_tensor, fitd_metric and fitd_class_weight never change. */
+ * - An enum may gain values. fitd_tensor, fitd_bytes, fitd_names, fitd_skipped, fitd_metric and
+ *   fitd_class_weight never change. */
 #ifndef FITD_H
 #define FITD_H
 
@@ -124,6 +125,47 @@ typedef struct {
 
 #define FITD_DATA(...) ((fitd_data){.size = sizeof(fitd_data), __VA_ARGS__})
 
+/* Files, which the server parses */
+
+typedef struct {
+    const void *bytes;
+    size_t size;
+} fitd_bytes;
+
+/* ReadOptions in api/fitd/v1/read.proto gives each option's meaning and default. */
+typedef struct {
+    size_t size;
+    /* One of these two. */
+    const char *path;           /* a file or a folder on this machine */
+    const fitd_bytes *contents; /* one file, or several images, which become a row each */
+    size_t content_count;
+    const char *y_path; /* a second file, of targets */
+    /* These lists end with NULL. */
+    const char *const *target;
+    const char *const *features;
+    const char *const *class_names;
+    const char *subset, *delimiter, *decimal, *color_mode, *interpolation;
+    int64_t image_height, image_width;
+    /* 1 switches each of these on. */
+    int64_t inputs_only, no_header, crop_to_aspect_ratio, pad_to_aspect_ratio, ignore_exif;
+    /* For an upload, at most one of these: what is left unset comes from there. */
+    const char *like_model_id, *like_job_id, *like_dataset_id;
+    /* Called as the bytes of an upload are sent. */
+    void (*progress)(void *context, int64_t sent, int64_t total);
+    void *context;
+} fitd_files;
+
+#define FITD_FILES(...) ((fitd_files){.size = sizeof(fitd_files), __VA_ARGS__})
+
+typedef struct {
+    const char *const *items;
+    size_t count;
+} fitd_names;
+
+typedef struct {
+    const char *name, *reason;
+} fitd_skipped;
+
 /* Stored models and datasets. Times are seconds since 1970. Lists have the newest first, and hold
  * at most `limit` items, or all if that is 0. */
 
@@ -145,7 +187,22 @@ typedef struct {
     double create_time;
     const fitd_tensor *sample_weight;
     size_t sample_weight_count;
+    fitd_names class_names, features, target;
+    const fitd_skipped *skipped; /* the first of the files, arrays and columns that were left out */
+    size_t skipped_count;
+    int64_t skipped_total;
 } fitd_dataset;
+
+/* Some rows of a dataset. */
+typedef struct {
+    const fitd_tensor *x;
+    size_t x_count;
+    const fitd_tensor *y;
+    size_t y_count;
+    const fitd_tensor *sample_weight;
+    size_t sample_weight_count;
+    fitd_names paths; /* for a folder of images, each row's file */
+} fitd_preview;
 
 typedef struct {
     const fitd_model **items;
@@ -169,12 +226,23 @@ FITD_CALL fitd_error *fitd_get_model(fitd_client *client, const char *id, fitd_m
 FITD_CALL fitd_error *fitd_list_models(fitd_client *client, size_t limit, fitd_model_list **list);
 FITD_CALL fitd_error *fitd_delete_model(fitd_client *client, const char *id);
 
+/* These two send only what the server lacks, and wait a minute for a server that goes away. */
+FITD_CALL fitd_error *fitd_upload_files(fitd_client *client, const fitd_files *files,
+                                        uint32_t flags, fitd_dataset **dataset);
 FITD_CALL fitd_error *fitd_upload_dataset(fitd_client *client, const fitd_data *data,
                                           uint32_t flags, fitd_dataset **dataset);
 FITD_CALL fitd_error *fitd_get_dataset(fitd_client *client, const char *id, fitd_dataset **dataset);
 FITD_CALL fitd_error *fitd_list_datasets(fitd_client *client, size_t limit,
                                          fitd_dataset_list **list);
 FITD_CALL fitd_error *fitd_delete_dataset(fitd_client *client, const char *id);
+
+/* A preview's `flags`. */
+#define FITD_AS_FLOAT64 1u
+#define FITD_PATHS_ONLY 2u
+
+/* Gives fewer than `rows` at the dataset's end, or if more would pass about 1 MiB. */
+FITD_CALL fitd_error *fitd_preview_dataset(fitd_client *client, const char *id, int64_t offset,
+                                           int64_t rows, uint32_t flags, fitd_preview **preview);
 
 /* For a dataset that is not in memory: describe it, then write the elements of each tensor of x, y
  * and sample_weight, in pieces of any size. An upload that is destroyed unfinished stores nothing.
@@ -207,7 +275,7 @@ typedef struct {
     const char *optimizer;
     const char *loss;
     const char *const *metrics; /* ends with NULL */
-    /* One of these two. `data` may have any size. */
+    /* One of these two, or `files`. `data` may have any size. */
     const fitd_data *data;
     const char *dataset_id;
     int64_t batch_size;
@@ -236,6 +304,9 @@ typedef struct {
     const int64_t *validation_epochs; /* ends with 0 */
     const fitd_class_weight *class_weight;
     size_t class_weight_count;
+    /* Read as the model's training data was. `contents` must fit in one message. An image of a
+     * folder that cannot be read is an error here, where fitd_upload_files skips it. */
+    const fitd_files *files;
 } fitd_request;
 
 #define FITD_REQUEST(...) ((fitd_request){.size = sizeof(fitd_request), __VA_ARGS__})
@@ -253,6 +324,7 @@ typedef struct {
     size_t input_count;
     const fitd_tensor *outputs;
     size_t output_count;
+    fitd_names class_names, features, target; /* of the data that the model was trained on */
 } fitd_report;
 
 FITD_CALL fitd_error *fitd_check_model(fitd_client *client, const fitd_request *request,
@@ -369,6 +441,7 @@ FITD_CALL fitd_error *fitd_delete_job(fitd_client *client, const char *id);
 typedef struct {
     const fitd_tensor *outputs;
     size_t output_count;
+    fitd_names class_names; /* by their numbers, if the model knows them */
 } fitd_prediction;
 
 /* For a result that fits in the server's message limit. */
@@ -383,6 +456,7 @@ typedef struct {
     int64_t offset; /* in bytes, within that output */
     const void *bytes;
     size_t size;
+    fitd_names class_names; /* as in fitd_prediction */
 } fitd_chunk;
 
 /* For a result of any size. `receive` gets each chunk, and returns false to cancel the call. */

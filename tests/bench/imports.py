@@ -1,0 +1,111 @@
+"""Times uploads of each format at two sizes, and trains on a dataset beyond the memory limit.
+
+Time is from the call of `upload` to its answer, hashing and loopback included. Memory is how far
+the peak resident set of a fresh server (VmHWM) rises. That counts the pages of mapped files, and
+not the kernel's cache of them.
+"""
+
+from __future__ import annotations
+
+import gzip
+import io
+import json
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from harness import Server
+
+MIB = 1 << 20
+PIXELS = np.random.default_rng(0).integers(0, 16, (10_000, 28, 28), dtype="uint8")
+
+
+def write_npy(path: Path, scale: int) -> None:
+    with path.open("wb") as file:
+        np.save(file, np.asfortranarray(np.tile(PIXELS, (scale, 1, 1))))
+
+
+def write_npz(path: Path, scale: int) -> None:
+    with path.open("wb") as file:
+        np.savez_compressed(file, x=np.tile(PIXELS, (scale, 1, 1)))
+
+
+def write_idx(path: Path, scale: int) -> None:
+    header = b"\0\0\x08\x03" + np.array([scale * len(PIXELS), 28, 28], ">u4").tobytes()
+    path.write_bytes(gzip.compress(header) + gzip.compress(PIXELS.tobytes()) * scale)
+
+
+def write_csv(path: Path, scale: int) -> None:
+    values = np.random.default_rng(0).normal(size=(1000, 20))
+    rows = "".join(",".join(f"{v:.5f}" for v in row) + f",class{row.argmax()}\n" for row in values)
+    path.write_text(",".join(f"x{i}" for i in range(20)) + ",label\n" + rows * 40 * scale)
+
+
+def write_photos(path: Path, scale: int) -> None:
+    photo = io.BytesIO()
+    Image.fromarray(PIXELS[:3].T * 16).resize((500, 375)).save(photo, "JPEG", quality=90)
+    for i in range(100 * scale):
+        (path / str(i % 10)).mkdir(parents=True, exist_ok=True)
+        (path / str(i % 10) / f"{i}.jpg").write_bytes(photo.getvalue())
+
+
+FORMATS: dict[str, tuple[Callable[[Path, int], None], dict[str, Any]]] = {
+    ".npy in Fortran order": (write_npy, {}),
+    "Compressed .npz": (write_npz, {}),
+    "Gzipped IDX": (write_idx, {}),
+    "CSV of 21 columns": (write_csv, {"target": "label"}),
+    "500x375 JPEGs to 224x224": (write_photos, {"image_size": 224}),
+}
+
+
+def peak_mib(server: Server) -> float:
+    assert server.process is not None
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1024
+
+
+def time_import(name: str, scale: int) -> str:
+    write, options = FORMATS[name]
+    with tempfile.TemporaryDirectory() as directory, Server(Path(directory)) as server:
+        write(path := Path(directory, "input"), scale)
+        server.client.datasets()
+        idle, began = peak_mib(server), time.perf_counter()
+        data = server.client.upload(path, **options)
+        seconds, memory = time.perf_counter() - began, peak_mib(server) - idle
+    size = f"{data.rows} | {data.size_bytes / MIB:.0f} MiB"
+    return f"| {name} | {scale}x | {size} | {seconds:.2f} s | {memory:.0f} MiB |"
+
+
+def train_beyond_the_limit(size_mib: int, limit_mib: int) -> str:
+    batch = np.ones((32, 128, 128, 4), "uint8"), np.zeros(32)
+    configs = {"GlobalAveragePooling2D": {}, "Dense": {"units": 1}}
+    layers = [{"class_name": name, "config": config} for name, config in configs.items()]
+    model = json.dumps({"class_name": "Sequential", "config": {"layers": layers}})
+    flags = "--memory-limit", f"{limit_mib}M"
+    with tempfile.TemporaryDirectory() as directory, Server(Path(directory), *flags) as server:
+        data = server.client.upload(batch for _ in range(size_mib // 2))
+        server.client.fit(model, data, optimizer="sgd", loss="mse", verbose=0)
+        return (
+            f"A shuffled epoch of {size_mib} MiB with --memory-limit {limit_mib}M: "
+            f"the server's peak was {peak_mib(server):.0f} MiB in all."
+        )
+
+
+def main() -> None:
+    print("| Format | Scale | Rows | Dataset | Time | Memory |\n|---|---|---|---|---|---|")
+    for name in FORMATS:
+        for scale in (1, 10):
+            print(time_import(name, scale), flush=True)
+    print()
+    for size_mib in (200, 2000):
+        print(train_beyond_the_limit(size_mib, 64), flush=True)
+
+
+if __name__ == "__main__":
+    main()
