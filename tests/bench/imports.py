@@ -1,8 +1,8 @@
 """Times uploads of each format at two sizes, and trains on a dataset beyond the memory limit.
 
-Time is from the call of `upload` to its answer, hashing and loopback included. Memory is how far
-the peak resident set of a fresh server (VmHWM) rises. That counts the pages of mapped files, and
-not the kernel's cache of them.
+Wall time is from the call of `upload` to its answer, and processor time is the server's alone.
+Memory is how far the peak resident set of a fresh server (VmHWM) rises. That counts the pages of
+mapped files, and not the kernel's cache of them.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import gzip
 import io
 import json
+import os
 import re
 import tempfile
 import time
@@ -70,16 +71,23 @@ def peak_mib(server: Server) -> float:
     return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1024
 
 
+def processor_seconds(server: Server) -> float:
+    assert server.process is not None
+    user, system = Path(f"/proc/{server.process.pid}/stat").read_text().split()[13:15]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 def time_import(name: str, scale: int) -> str:
     write, options = FORMATS[name]
     with tempfile.TemporaryDirectory() as directory, Server(Path(directory)) as server:
         write(path := Path(directory, "input"), scale)
         server.client.datasets()
-        idle, began = peak_mib(server), time.perf_counter()
+        idle, spent, began = peak_mib(server), processor_seconds(server), time.perf_counter()
         data = server.client.upload(path, **options)
         seconds, memory = time.perf_counter() - began, peak_mib(server) - idle
+        spent = processor_seconds(server) - spent
     size = f"{data.rows} | {data.size_bytes / MIB:.0f} MiB"
-    return f"| {name} | {scale}x | {size} | {seconds:.2f} s | {memory:.0f} MiB |"
+    return f"| {name} | {scale}x | {size} | {seconds:.2f} s | {spent:.2f} s | {memory:.0f} MiB |"
 
 
 def train_beyond_the_limit(size_mib: int, limit_mib: int) -> str:
@@ -98,7 +106,7 @@ def train_beyond_the_limit(size_mib: int, limit_mib: int) -> str:
 
 
 def main() -> None:
-    print("| Format | Scale | Rows | Dataset | Time | Memory |\n|---|---|---|---|---|---|")
+    print("| Format | Scale | Rows | Dataset | Wall | Processor | Memory |\n" + "|---" * 7 + "|")
     for name in FORMATS:
         for scale in (1, 10):
             print(time_import(name, scale), flush=True)

@@ -7,10 +7,10 @@ import tarfile
 
 import numpy as np
 import pytest
-from fitd.v1 import predict_pb2
 from PIL import Image, ImageOps
 
 import wire
+from fitd.v1 import predict_pb2
 from samples import colors, encoded, folder, noise, plain, refused, tarred, zipped
 
 RGB = Image.fromarray(noise())
@@ -170,12 +170,16 @@ def test_labels_suit_the_loss(client):
         train(client, classifier(1, "sigmoid"), three, "binary_crossentropy")
 
 
-def test_validation_split_is_seeded_and_random(client):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_validation_split_is_seeded_and_random(client, frozen):
     # Image i is all 2**i, and the model gives that back, so each sum of errors spells its rows.
     files = {f"{i // 4}/{i}.png": encoded(np.full((1, 1), 2**i, "uint8")) for i in range(8)}
     data = client.upload(zipped(files), image_size=1, color_mode="grayscale")
-    ones = wire.layer("Dense", units=2, use_bias=False, kernel_initializer="ones")
-    model = wire.sequential([1, 1, 1], wire.layer("Flatten"), ones)
+    ones = {"use_bias": False, "kernel_initializer": "ones"}
+    first = wire.layer("Dense", units=1, trainable=not frozen, **ones)
+    model = wire.sequential(
+        [1, 1, 1], wire.layer("Flatten"), first, wire.layer("Dense", units=2, **ones)
+    )
 
     def held_out(**options):
         logs = train(

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fitd.v1 import dataset_pb2
 
 import wire
 from fitd import _dataset
+from fitd.v1 import dataset_pb2
 from samples import colors, encoded, folder, refused, written, zipped
 from wire import MIB, Code, fails
 
@@ -145,6 +145,9 @@ def batches(x, y, size):
 def test_batches_are_the_same_data_as_arrays(client):
     x, y = wire.blobs(100)
     assert client.upload(batches(x, y, 7)) == client.upload(x, y)
+    assert client.upload((a, b, a[:, 0]) for a, b in batches(x, y, 7)) == client.upload(
+        x, y, x[:, 0]
+    )
     named = [({"b": a > 0, "a": a.astype(">f8")}, [b, b]) for a, b in batches(x, y, 7)]
     data = client.upload(named)
     assert data == client.upload({"a": x.astype("f8"), "b": x > 0}, [y, y])
@@ -171,10 +174,10 @@ def test_batches_are_the_same_data_as_arrays(client):
 @pytest.mark.parametrize("initial_epoch", [0, 2])
 def test_an_endless_source_gives_each_epoch_its_next_batches(client, initial_epoch):
     counter = itertools.count()
-    source = ((np.full((2, 1), i, "float32"), np.zeros(2), np.full(2, 3.0)) for i in counter)
+    source = ((np.full((2, 1), i, "float32"), np.zeros(2)) for i in counter)
     options = {"steps_per_epoch": 4, "initial_epoch": initial_epoch, **wire.STANDSTILL}
     history = client.fit(wire.IDENTITY, source, epochs=initial_epoch + 3, verbose=0, **options)
-    assert history.history["loss"] == [3 * 1.5, 3 * 5.5, 3 * 9.5]
+    assert history.history["loss"] == [1.5, 5.5, 9.5]
     assert next(counter) == 12
 
 
