@@ -191,17 +191,26 @@ int config_choice(Config *c, const char *field, const char *choices) {
     return 0;
 }
 
-bool config_sizes(Config *c, const char *field, int count, int32_t *sizes) {
+bool config_ints(Config *c, const char *field, int count, int32_t min, int32_t *values) {
     const json_t *value = config_take(c, field);
     if (!value) return false;
     bool valid = !json_is_array(value) || json_array_size(value) == (size_t)count;
     for (int i = 0; i < count; i++) {
         const json_t *item = json_is_array(value) ? json_array_get(value, (size_t)i) : value;
-        valid = valid && is_int(item, 1, INT32_MAX);
-        sizes[i] = valid ? (int32_t)json_integer_value(item) : 1;
+        valid = valid && is_int(item, min, INT32_MAX);
+        values[i] = valid ? (int32_t)json_integer_value(item) : min;
     }
-    if (!valid) config_problem(c, field, "must be a positive integer, or a list of %d", count);
+    if (!valid)
+        config_problem(c, field, "must be an integer of %d or more, or a list of %d", min, count);
     return true;
+}
+
+bool config_sizes(Config *c, const char *field, int count, int32_t *sizes) {
+    return config_ints(c, field, count, 1, sizes);
+}
+
+bool config_is_null(Config *c, const char *field) {
+    return !config_take(c, field) && json_object_get(c->json, field);
 }
 
 bool config_shape(Config *c, const char *field, Shape *shape) {

@@ -80,6 +80,10 @@ const char *config_string(Config *c, const char *field, const char *fallback);
 int config_choice(Config *c, const char *field, const char *choices);
 /* `count` sizes, or one that stands for all of them. Gives false where the field is absent. */
 bool config_sizes(Config *c, const char *field, int count, int32_t *sizes);
+/* The same for integers from `min` on. */
+bool config_ints(Config *c, const char *field, int count, int32_t min, int32_t *values);
+/* Whether the field is there and null, where Keras tells that from its absence. */
+bool config_is_null(Config *c, const char *field);
 /* A list of sizes, with -1 for null. Gives false where the field is absent or wrong. */
 bool config_shape(Config *c, const char *field, Shape *shape);
 /* Refuses an option that is switched on. */

@@ -17,6 +17,7 @@ Lowering lowering_begin(Model *model, Graph *g, Problems *problems) {
                          .arena = problems->arena,
                          .problems = problems,
                          .file = model->file,
+                         .has_weights = model->file || model->weights_dropped,
                          .sparse_adam = model->sparse_adam,
                          .weight_limit = model->limits.weight_bytes};
     lowering.layers = NEW(&lowering, LayerState, model->layer_numbers);
@@ -111,9 +112,106 @@ static Tensor fetch(Lowering *lowering, const Network *network, const Tensors *r
 static Tensor *run_network(Model *model, Lowering *lowering, const Layer *owner,
                            const Tensor *inputs, bool training);
 
+/* TimeDistributed */
+
+static bool has_field(const Layer *layer, const char *field) {
+    const json_t *value = json_object_get(layer->config, field);
+    return value && !json_is_null(value);
+}
+
+/* Whether it matters that Keras calls the layer once for each step, and not once for all. */
+static bool depends_on_batch(const Layer *layer, bool training) {
+    for (int i = 0; layer->network && i < layer->network->member_count; i++)
+        if (depends_on_batch(layer->network->members[i]->layer, training)) return true;
+    if (has_field(layer, "activity_regularizer") ||
+        strcmp(layer->class_name, "ActivityRegularization") == 0)
+        return true;
+    return training && (has_field(layer, "noise_shape") ||
+                        (layer->trainable && strcmp(layer->class_name, "BatchNormalization") == 0));
+}
+
+/* `count` steps of each row, as rows. */
+static Value *steps_as_rows(Graph *g, Value *x, int64_t first, int64_t count) {
+    x = graph_slice(g, x, 1, first, count, 1);
+    const Shape shape = value_shape(x);
+    Shape rows = SHAPE(shape.dims[0] * count);
+    for (int i = 2; i < shape.rank; i++) rows.dims[rows.rank++] = shape.dims[i];
+    return graph_reshape(g, x, rows);
+}
+
+static Value *rows_as_steps(Graph *g, Value *x, int64_t count) {
+    const Shape rows = value_shape(x);
+    if (!x) return NULL;
+    if (rows.rank < 1 || rows.rank == MAX_RANK)
+        return graph_fail(g, "a step's output cannot have shape %s", shape_text(rows).text);
+    Shape shape = SHAPE(rows.dims[0] / count, count);
+    for (int i = 1; i < rows.rank; i++) shape.dims[shape.rank++] = rows.dims[i];
+    return graph_reshape(g, x, shape);
+}
+
+/* Runs the wrapped layer on `calls` equal parts of the time axis. */
+static Tensor run_steps(Model *model, Call *c, const Layer *layer, Value *x, int calls) {
+    Graph *g = c->g;
+    Lowering *lowering = c->lowering;
+    const Shape shape = value_shape(x);
+    const int64_t count = x ? shape.dims[1] / calls : 1;
+    Value **values = NEW(lowering, Value *, calls), **logits = NEW(lowering, Value *, calls);
+    Value *rows = lowering->rows, *mask = layer_input_mask(c);
+    Tensor y = {0};
+    if (!values || !logits) return y;
+    const Cuts cuts = lowering->cuts;
+    lowering->cuts = (Cuts){.given = true}; /* none here, where rows are not the dataset's */
+    if (x && value_shape(rows).dims[0] == shape.dims[0])
+        lowering->rows = steps_as_rows(
+            g, graph_broadcast(g, mask_expand(g, rows, 2), SHAPE(shape.dims[0], count)), 0, count);
+    for (int i = 0; i < calls; i++) {
+        const Tensor step = {.value = steps_as_rows(g, x, i, count),
+                             .mask = steps_as_rows(g, mask, i, count)};
+        lowering_take_error(lowering, layer->name, "", c->blind);
+        const Tensor *output = run_network(model, lowering, layer, &step, c->training);
+        y = output ? *output : (Tensor){0};
+        if (!y.value) break;
+        graph_set_scope(g, layer->name);
+        values[i] = rows_as_steps(g, y.value, count);
+        logits[i] = rows_as_steps(g, y.logits.value, count);
+    }
+    lowering->rows = rows;
+    lowering->cuts = cuts;
+    return (Tensor){graph_concatenate(g, values, calls, 1),
+                    mask,
+                    {y.logits.kind, graph_concatenate(g, logits, calls, 1), y.logits.axis + 1}};
+}
+
+/* Steps become rows of one large batch, unless that would change the result. */
+static Tensors call_over_time(Model *model, Call *c, const Layer *layer) {
+    Lowering *lowering = c->lowering;
+    Shape shape;
+    Value *x = layer_input(c, 3, MAX_RANK, &shape) ? c->inputs->value : NULL;
+    const int64_t calls = depends_on_batch(layer, c->training) ? shape.dims[1] : 1;
+    lowering->unrolled_calls += (calls - 1) * layer->network->calls;
+    if (lowering->unrolled_calls > model->limits.nodes) {
+        problems_add(lowering->problems, layer->name, "",
+                     "a call for each step passes the limit of %d nodes", model->limits.nodes);
+        lowering->problems->too_large = true;
+        return (Tensors){0};
+    }
+    const bool mixed_before = lowering->mixes_rows;
+    Tensor *y = NEW(lowering, Tensor, 1);
+    if (!y) return (Tensors){0};
+    lowering->mixes_rows = false;
+    *y = run_steps(model, c, layer, x, (int)calls);
+    if (lowering->mixes_rows) graph_fail(c->g, "the layer within cannot work across the batch");
+    lowering->mixes_rows = mixed_before;
+    lowering_take_error(lowering, layer->name, "", c->blind);
+    return (Tensors){y, 1};
+}
+
+/* Calls */
+
 static Tensors call_network(Model *model, Call *c, const Node *node) {
     const Layer *layer = node->member->layer;
     const Network *network = layer->network;
+    if (network->over_time) return call_over_time(model, c, layer);
     const char **names = NEW(c->lowering, const char *, c->input_count);
     int *columns = NEW(c->lowering, int, network->input_count);
     Tensor *inputs = NEW(c->lowering, Tensor, network->input_count);
@@ -194,11 +292,12 @@ static Tensors call_across_cuts(Call *c, const Layer *layer, Tensor *tensors, in
 }
 
 static Tensors run_node(Model *model, Lowering *lowering, const Node *node, Tensor *tensors,
-                        bool training) {
+                        bool training, bool wrapped) {
     const Layer *layer = node->member->layer;
     Call c = {.g = lowering->g,
               .lowering = lowering,
               .state = &lowering->layers[layer->number],
+              .wrapped = wrapped,
               .tensors = tensors,
               .arguments = node->arguments,
               .argument_count = node->argument_count,
@@ -250,7 +349,7 @@ static Tensor *run_network(Model *model, Lowering *lowering, const Layer *owner,
         if (!tensors) return NULL;
         for (int k = 0; k < node->source_count; k++)
             tensors[k] = fetch(lowering, n, results, &node->sources[k]);
-        results[node->number] = run_node(model, lowering, node, tensors, training);
+        results[node->number] = run_node(model, lowering, node, tensors, training, n->over_time);
     }
     for (int i = 0; i < n->output_count; i++)
         outputs[i] = fetch(lowering, n, results, &n->outputs[i]);

@@ -330,17 +330,15 @@ static void count_links(Reader *r, Network *n) {
     within_limit(r, n->links, (int)min_i64(limit, INT32_MAX), "connections");
 }
 
-static void read_network(Reader *r, Config *c, Layer *layer, bool sequential) {
+static void read_network(Reader *r, Config *c, Layer *layer, json_t *layers, Network kind) {
     Scope s = {r, NEW(r, Network, 1), c, problems_need(r->problems, json_object())};
-    json_t *layers = config_take(c, "layers");
-    if (!json_is_array(layers)) config_problem(c, "layers", "must be a list of layers");
     if (within_limit(r, ++r->depth, r->model->limits.json_depth, "levels of nesting") &&
         within_limit(r, (int64_t)json_array_size(layers), r->model->limits.nodes, "nodes") &&
         json_is_array(layers)) {
-        s.network->sequential = sequential;
-        shorthand_expand_layers(c, layers, sequential);
+        *s.network = kind;
+        if (!kind.over_time) shorthand_expand_layers(c, layers, kind.sequential);
         read_members(&s, layers, layer->trainable);
-        if (!must_stop(r)) (sequential ? connect_sequential : connect_functional)(&s);
+        if (!must_stop(r)) (kind.sequential ? connect_sequential : connect_functional)(&s);
         if (!must_stop(r)) count_links(r, s.network);
         if (!must_stop(r)) {
             Network *n = layer->network = s.network;
@@ -352,6 +350,25 @@ static void read_network(Reader *r, Config *c, Layer *layer, bool sequential) {
     }
     r->depth--;
     json_decref(s.places);
+}
+
+static void read_model(Reader *r, Config *c, Layer *layer, bool sequential) {
+    json_t *layers = config_take(c, "layers");
+    if (!json_is_array(layers)) config_problem(c, "layers", "must be a list of layers");
+    read_network(r, c, layer, layers, (Network){.sequential = sequential});
+}
+
+static void read_time_distributed(Reader *r, Config *c, Layer *layer) {
+    json_t *entry = config_take(c, "layer");
+    if (!json_has_class(entry, NULL) || json_has_class(entry, "InputLayer")) {
+        config_problem(c, "layer", "must be a layer or a model");
+        return;
+    }
+    Config inner = config_open(r->problems, layer->name, entry);
+    if (!config_take(&inner, "config")) config_set(&inner, "config", json_object());
+    json_t *layers = problems_need(r->problems, json_pack("[O]", entry));
+    read_network(r, c, layer, layers, (Network){.sequential = true, .over_time = true});
+    json_decref(layers);
 }
 
 static const char *read_name(Config *entry, Config *c, const char *class_name) {
@@ -385,15 +402,19 @@ static const char *read_class(Reader *r, Config *entry, Config *c, Layer *layer)
     layer->trainable = config_bool(c, "trainable", layer->trainable);
     if (!layer->is_operation) config_set(c, "trainable", json_boolean(layer->trainable));
     if (strcmp(name, "Sequential") == 0) {
-        read_network(r, c, layer, true);
+        read_model(r, c, layer, true);
         return "keras";
+    }
+    if (strcmp(name, "TimeDistributed") == 0 && r->depth) {
+        read_time_distributed(r, c, layer);
+        return "keras.layers";
     }
     if (strcmp(name, "Functional") == 0 || strcmp(name, "Model") == 0) {
         layer->class_name = "Functional";
         config_set(entry, "class_name", json_string("Functional"));
         config_set(entry, "module", json_string("keras.src.models.functional"));
         config_set(entry, "registered_name", json_string("Functional"));
-        read_network(r, c, layer, false);
+        read_model(r, c, layer, false);
         return NULL;
     }
     const LayerFamily *family = NULL;
@@ -454,9 +475,11 @@ static void assign_paths(Reader *r, const Layer *parent) {
         const char *name =
             numbered_name(r->problems, counts, snake_case(&model->arena, layer->class_name));
         if (!name || layer->path) continue;
-        layer->path =
-            problems_need(r->problems, arena_printf(&model->arena, "%s%slayers/%s", parent->path,
-                                                    *parent->path ? "/" : "", name));
+        layer->path = problems_need(r->problems,
+                                    parent->network->over_time
+                                        ? arena_printf(&model->arena, "%s/layer", parent->path)
+                                        : arena_printf(&model->arena, "%s%slayers/%s", parent->path,
+                                                       *parent->path ? "/" : "", name));
         Layer **place = PUSH(r, model->layers, model->layer_count);
         if (must_stop(r)) break;
         *place = layer;

@@ -55,6 +55,7 @@ struct Node {
 
 struct Network {
     bool sequential;
+    bool over_time;   /* a TimeDistributed: a Sequential of one layer, called for each step */
     Member **members; /* in the order of Keras's `model.layers` */
     Node **nodes;     /* in the order in which they run */
     int member_count, node_count, node_numbers;

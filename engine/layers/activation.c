@@ -18,16 +18,22 @@ static Value *exponential_unit(Graph *g, Value *x, double alpha) {
                       graph_scale(g, graph_map1(g, FN_EXPM1, safe), alpha));
 }
 
+static Value *clip(Graph *g, Value *x, double low, double high) {
+    return graph_map2(g, FN_MINIMUM, graph_map2(g, FN_MAXIMUM, x, graph_scalar(g, low)),
+                      graph_scalar(g, high));
+}
+
 static Value *softmax_along(Call *c, Value *x, int axis) {
     Value *y = graph_softmax(c->g, x, axis, false);
     c->activated = (Tensor){.value = y, .logits = {LOGITS_SOFTMAX, x, axis}};
     return y;
 }
 
+/* For a function that works along it. */
 static int last_axis(Call *c, Value *x) {
-    if (value_shape(x).rank > 1) return value_shape(x).rank - 1;
-    graph_fail(c->g, "a softmax across the batch is not supported");
-    return 0;
+    const int rank = value_shape(x).rank;
+    if (rank == 1) c->lowering->mixes_rows = true;
+    return layer_axis(c->g, -1, rank);
 }
 
 static Value *linear(Call *c, Value *x) {
@@ -106,6 +112,54 @@ static Value *mish(Call *c, Value *x) {
     return graph_multiply(c->g, x, hyperbolic_tangent(c, softplus(c, x)));
 }
 
+static Value *log_sigmoid(Call *c, Value *x) {
+    return graph_map1(c->g, FN_NEGATE, softplus(c, graph_map1(c->g, FN_NEGATE, x)));
+}
+
+static Value *hard_tanh(Call *c, Value *x) {
+    Graph *g = c->g;
+    return graph_map3(g, FN_WHERE, above(g, graph_map1(g, FN_ABS, x), 1), graph_map1(g, FN_SIGN, x),
+                      x);
+}
+
+static Value *hard_shrink(Call *c, Value *x) {
+    Graph *g = c->g;
+    return graph_map3(g, FN_WHERE, above(g, graph_map1(g, FN_ABS, x), 0.5), x, graph_scalar(g, 0));
+}
+
+static Value *soft_shrink(Call *c, Value *x) {
+    Value *y = hard_shrink(c, x);
+    return graph_subtract(c->g, y, graph_scale(c->g, graph_map1(c->g, FN_SIGN, y), 0.5));
+}
+
+static Value *tanh_shrink(Call *c, Value *x) {
+    return graph_subtract(c->g, x, hyperbolic_tangent(c, x));
+}
+
+static Value *sparse_sigmoid(Call *c, Value *x) {
+    return graph_scale(c->g, clip(c->g, graph_shift(c->g, x, 1), 0, 2), 0.5);
+}
+
+static Value *sparse_plus(Call *c, Value *x) {
+    Value *root = sparse_sigmoid(c, x),
+          *linear_part = graph_map2(c->g, FN_LESS_EQUAL, graph_scalar(c->g, 1), x);
+    return graph_map3(c->g, FN_WHERE, linear_part, x, graph_multiply(c->g, root, root));
+}
+
+static Value *squareplus(Call *c, Value *x) {
+    Value *root = graph_map1(c->g, FN_SQRT, graph_shift(c->g, graph_multiply(c->g, x, x), 4));
+    return graph_scale(c->g, graph_add(c->g, x, root), 0.5);
+}
+
+static Value *glu(Call *c, Value *x) {
+    Graph *g = c->g;
+    const int axis = last_axis(c, x);
+    const int64_t size = value_shape(x).dims[axis], half = size / 2;
+    if (size % 2) return graph_fail(g, "glu needs a last axis of even size");
+    return graph_multiply(g, graph_slice(g, x, axis, 0, half, 1),
+                          graph_map1(g, FN_SIGMOID, graph_slice(g, x, axis, half, half, 1)));
+}
+
 typedef struct {
     const char *names;
     Value *(*apply)(Call *c, Value *x);
@@ -117,6 +171,7 @@ static const ActivationFunction activations[] = {
     {"relu6", relu6},
     {"leaky_relu", leaky_relu},
     {"elu", elu},
+    {"celu", elu}, /* the same at its default alpha of 1 */
     {"selu", selu},
     {"gelu", gelu},
     {"sigmoid", sigmoid},
@@ -130,6 +185,15 @@ static const ActivationFunction activations[] = {
     {"tanh", hyperbolic_tangent},
     {"exponential", exponential},
     {"mish", mish},
+    {"log_sigmoid", log_sigmoid},
+    {"hard_tanh", hard_tanh},
+    {"hard_shrink", hard_shrink},
+    {"soft_shrink", soft_shrink},
+    {"tanh_shrink", tanh_shrink},
+    {"sparse_sigmoid", sparse_sigmoid},
+    {"sparse_plus", sparse_plus},
+    {"squareplus", squareplus},
+    {"glu", glu},
 };
 
 const Catalog activation_catalog = CATALOG("keras.activations", activations);
@@ -199,12 +263,33 @@ static Value *leaky_relu_layer(Call *c) {
     return leak(c->g, any_input(c), config_number(c->config, "negative_slope", 0.3, 0, INFINITY));
 }
 
+static Value *elu_layer(Call *c) {
+    return exponential_unit(c->g, any_input(c), config_real(c->config, "alpha", 1));
+}
+
+static Value *prelu_layer(Call *c) {
+    Graph *g = c->g;
+    Shape shape, slopes = SCALAR;
+    Value *x = layer_input(c, 1, MAX_RANK, &shape);
+    const json_t *given = config_take(c->config, "shared_axes");
+    const bool none = !given || (json_is_array(given) && !json_array_size(given));
+    int32_t shared[MAX_RANK];
+    const int count =
+        none ? 0 : (int)min_i64(max_i64((int64_t)json_array_size(given), 1), MAX_RANK);
+    if (count) config_sizes(c->config, "shared_axes", count, shared);
+    for (int i = 0; i < count; i++) shape.dims[layer_axis(g, shared[i], shape.rank)] = 1;
+    for (int i = 1; i < shape.rank; i++) slopes.dims[slopes.rank++] = shape.dims[i];
+    Value *alpha = layer_weight(c, "alpha", slopes, "zeros");
+    Value *below = graph_relu(g, graph_map1(g, FN_NEGATE, x), INFINITY);
+    return graph_subtract(g, graph_relu(g, x, INFINITY), graph_multiply(g, below, alpha));
+}
+
 static Value *softmax_layer(Call *c) {
     Graph *g = c->g;
     Shape shape;
     Value *x = layer_input(c, 1, MAX_RANK, &shape), *y;
     const unsigned axes = config_axes(g, c->config, "axis", -1, shape.rank);
-    if (axes & 1) return graph_fail(g, "a softmax across the batch is not supported");
+    if (axes & 1) c->lowering->mixes_rows = true;
     Value *kept = layer_input_mask(c) ? above(g, layer_input_mask(c), 0.5) : NULL;
     if (kept) x = graph_map3(g, FN_WHERE, kept, x, graph_scalar(g, -1e9));
     if (axes & (axes - 1)) {
@@ -221,6 +306,8 @@ static const LayerClass classes[] = {
     {"Activation", activation_layer, LAYER_KEEPS_MASK | LAYER_IS_ACTIVATION, 0},
     {"ReLU", relu_layer, LAYER_KEEPS_MASK | LAYER_IS_ACTIVATION, 0},
     {"LeakyReLU", leaky_relu_layer, LAYER_KEEPS_MASK | LAYER_IS_ACTIVATION, 0},
+    {"ELU", elu_layer, LAYER_KEEPS_MASK | LAYER_IS_ACTIVATION, 0},
+    {"PReLU", prelu_layer, LAYER_KEEPS_MASK, 0},
     {"Softmax", softmax_layer, LAYER_KEEPS_MASK | LAYER_IS_ACTIVATION, 0},
 };
 

@@ -39,13 +39,33 @@ static Fill normal(const Initializer *self, Config *c, Shape shape) {
                   config_number(c, "stddev", 0.05, 0, INFINITY));
 }
 
+/* The product of the sizes that a field names. */
+static double fan_of(Config *c, const char *field, Shape shape) {
+    int32_t axes[MAX_RANK];
+    const int count = (int)min_i64((int64_t)json_array_size(config_take(c, field)), MAX_RANK);
+    double fan = 1;
+    config_ints(c, field, count, -shape.rank, axes);
+    for (int i = 0; i < count; i++) {
+        if (axes[i] < shape.rank && shape.rank > 0)
+            fan *= (double)shape.dims[(axes[i] + shape.rank) % shape.rank];
+        else
+            config_problem(c, field, "the weight has no axis %d", axes[i]);
+    }
+    return fan;
+}
+
 static Fill scaled(const Initializer *self, Config *c, Shape shape) {
     /* What cutting a standard normal off at two deviations leaves of its deviation. */
     const double truncated_deviation = 0.87962566103423978;
     double window = 1;
     for (int i = 0; i < shape.rank - 2; i++) window *= (double)shape.dims[i];
-    const double out = shape.rank > 0 ? window * (double)shape.dims[shape.rank - 1] : 1;
-    const double in = shape.rank > 1 ? window * (double)shape.dims[shape.rank - 2] : out;
+    double out = shape.rank > 0 ? window * (double)shape.dims[shape.rank - 1] : 1;
+    double in = shape.rank > 1 ? window * (double)shape.dims[shape.rank - 2] : out;
+    if (json_is_array(config_take(c, "input_axes")) &&
+        json_is_array(config_take(c, "output_axes"))) {
+        in = fan_of(c, "input_axes", shape);
+        out = fan_of(c, "output_axes", shape);
+    }
     const double fan = self->mode == FAN_IN ? in : self->mode == FAN_OUT ? out : (in + out) / 2;
     const double deviation = sqrt(self->scale / fmax(fan, 1));
     if (self->distribution == UNIFORM)

@@ -58,13 +58,23 @@ void layer_add_output(Call *c, Tensor output) {
     if (place) *place = output;
 }
 
+void layer_penalize_activity(Call *c, Value *y, Value *penalty) {
+    const double rows = (double)max_i64(value_shape(y).dims[0], 1);
+    if (!c->wrapped)
+        lowering_add_penalty(c->lowering, graph_scale(c->g, penalty, 1 / rows));
+    else if (!c->state->called)
+        lowering_note(
+            c->lowering,
+            "as in Keras, the activity of \"%s\" is not regularized within TimeDistributed",
+            c->config->layer);
+}
+
 static void regularize_activity(Call *c) {
-    json_t *object = config_take(c->config, "activity_regularizer");
+    const char *field = "activity_regularizer";
+    json_t *object = config_take(c->config, field);
     for (int i = 0; object && i < c->output_count; i++) {
         Value *y = c->outputs[i].value;
-        Value *penalty = regularizer_apply(c->g, c->config, "activity_regularizer", object, y);
-        const double rows = (double)max_i64(value_shape(y).dims[0], 1);
-        lowering_add_penalty(c->lowering, graph_scale(c->g, penalty, 1 / rows));
+        layer_penalize_activity(c, y, regularizer_apply(c->g, c->config, field, object, y));
     }
 }
 
@@ -90,6 +100,7 @@ void layer_lower(Call *c, const LayerClass *layer_class) {
                         c->blind || problems->total > c->problems_before);
 
     config_take(c->config, "name");
+    if (layer_class->flags & LAYER_LACKS_TRAINABLE) json_object_del(c->config->json, "trainable");
     config_take(c->config, "trainable");
     if (!c->state->called) config_finish(c->config);
 }
@@ -211,6 +222,21 @@ Value *mask_expand(Graph *g, Value *mask, int rank) {
     Shape shape = value_shape(mask);
     while (shape.rank < rank) shape.dims[shape.rank++] = 1;
     return graph_reshape(g, mask, shape);
+}
+
+Value *unit_length(Graph *g, Value *x, unsigned axes, double least) {
+    Value *square = graph_reduce(g, REDUCE_SUM, graph_multiply(g, x, x), axes, true);
+    square = graph_map2(g, FN_MAXIMUM, square, graph_scalar(g, least * least));
+    return graph_divide(g, x, graph_map1(g, FN_SQRT, square));
+}
+
+void *layer_table(Call *c, Shape shape) {
+    enum { MAX_TABLE_BYTES = 1 << 27 };
+    int64_t bytes;
+    if (shape_checked_bytes(shape, DTYPE_F32, &bytes) && bytes <= MAX_TABLE_BYTES)
+        return problems_need(c->lowering->problems, calloc((size_t)bytes + 1, 1));
+    return graph_fail(c->g, "needs a table of shape %s, which is too large",
+                      shape_text(shape).text);
 }
 
 uint32_t layer_salt(Call *c) {

@@ -44,6 +44,7 @@ typedef struct {
     Arena *arena;
     Problems *problems;
     const Archive *file; /* where the weights come from; NULL if from their initializers */
+    bool has_weights;    /* whether a file gave them, although it may be gone by now */
     int64_t weight_bytes, weight_limit;
     LayerState *layers;
     Value *rows;       /* as in a Batch */
@@ -55,6 +56,7 @@ typedef struct {
     /* A layer sets this if one row's result depends on other rows even in inference mode. Batches
      * are then never padded or regrouped. */
     bool mixes_rows;
+    int64_t unrolled_calls; /* that TimeDistributed made step by step */
     Cuts cuts;
 } Lowering;
 
@@ -95,6 +97,7 @@ typedef struct {
     bool *arguments_taken;
     int argument_count;
     bool blind, channels_first;
+    bool wrapped; /* directly in a TimeDistributed */
     int64_t problems_before;
     Tensor activated;
     Tensor *outputs;
@@ -105,7 +108,8 @@ typedef struct {
 
 enum {
     LAYER_KEEPS_MASK = 1,
-    LAYER_IS_ACTIVATION = 2, /* it has no weights, and may stand in an `activation` field */
+    LAYER_IS_ACTIVATION = 2,   /* it has no weights, and may stand in an `activation` field */
+    LAYER_LACKS_TRAINABLE = 4, /* Keras cannot load its config with a `trainable` field */
 };
 
 typedef struct {
@@ -150,6 +154,8 @@ typedef struct {
 Given layer_argument(Call *c, int position, const char *name);
 /* Outputs after the first, which the function returns. */
 void layer_add_output(Call *c, Tensor output);
+/* Adds a penalty on the output `y` to the loss, divided by its rows. */
+void layer_penalize_activity(Call *c, Value *y, Value *penalty);
 
 /* A number, nested lists, or an array as Keras writes one, as F32. */
 Value *layer_constant(Call *c, const char *field, json_t *json);
@@ -161,6 +167,11 @@ unsigned config_axes(Graph *g, Config *c, const char *field, int fallback, int r
 Value *move_axis(Graph *g, Value *x, int from, int to);
 /* A mask with axes of size 1 added up to `rank`. */
 Value *mask_expand(Graph *g, Value *mask, int rank);
+/* `x` divided by its length over `axes`, or by `least` where that is more. */
+Value *unit_length(Graph *g, Value *x, unsigned axes, double least);
+/* Zeroed room for a table of 4-byte numbers, for `graph_constant`. The caller frees it. NULL, with
+ * an error in the graph, if it is too large. */
+void *layer_table(Call *c, Shape shape);
 /* For messages: with None for the batch size. */
 ShapeText batch_text(Shape shape);
 
@@ -198,6 +209,7 @@ Value *layer_activate(Call *c, const char *field, const char *fallback, Value *x
 /* `needed` is false where a file gives the values. */
 Fill initializer_read(Config *c, const char *field, json_t *object, Shape shape, bool needed);
 Value *regularizer_apply(Graph *g, Config *c, const char *field, json_t *object, Value *x);
+Value *regularizer_l1_l2(Graph *g, Value *x, double l1, double l2);
 Value *constraint_apply(Graph *g, Config *c, const char *field, json_t *object, Value *x);
 
 extern const Catalog activation_catalog, initializer_catalog, regularizer_catalog,

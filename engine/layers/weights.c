@@ -144,29 +144,46 @@ static Value *apply_rule(const Catalog *catalog, Graph *g, Config *c, const char
     return result;
 }
 
-static Value *penalty(Graph *g, Value *x, double l1, double l2) {
+Value *regularizer_l1_l2(Graph *g, Value *x, double l1, double l2) {
     Value *terms = graph_scale(g, graph_multiply(g, x, x), l2);
     if (l1 != 0) terms = graph_add(g, terms, graph_scale(g, graph_map1(g, FN_ABS, x), l1));
     return graph_reduce(g, REDUCE_SUM, terms, ALL_AXES, false);
 }
 
 static Value *l1(Graph *g, Config *c, Value *x) {
-    return penalty(g, x, config_number(c, "l1", 0.01, 0, INFINITY), 0);
+    return regularizer_l1_l2(g, x, config_number(c, "l1", 0.01, 0, INFINITY), 0);
 }
 
 static Value *l2(Graph *g, Config *c, Value *x) {
-    return penalty(g, x, 0, config_number(c, "l2", 0.01, 0, INFINITY));
+    return regularizer_l1_l2(g, x, 0, config_number(c, "l2", 0.01, 0, INFINITY));
 }
 
 static Value *l1_l2(Graph *g, Config *c, Value *x) {
     const double first = config_number(c, "l1", 0, 0, INFINITY);
-    return penalty(g, x, first, config_number(c, "l2", 0, 0, INFINITY));
+    return regularizer_l1_l2(g, x, first, config_number(c, "l2", 0, 0, INFINITY));
+}
+
+/* The mean absolute cosine between two different rows, or columns. */
+static Value *orthogonality(Graph *g, Config *c, Value *x) {
+    const double factor = config_number(c, "factor", 0.01, 0, INFINITY);
+    const bool columns = config_choice(c, "mode", "rows columns") == 1;
+    if (value_shape(x).rank != 2) return graph_fail(g, "OrthogonalRegularizer needs a matrix");
+    x = unit_length(g, move_axis(g, x, columns, 0), 1U << 1, KERAS_EPSILON);
+    const int64_t size = value_shape(x).dims[0];
+    if (size < 2) return graph_fail(g, "OrthogonalRegularizer needs two vectors or more");
+    Value *cosines = graph_matmul(g, x, move_axis(g, x, 1, 0));
+    Value *diagonal = graph_map2(g, FN_INT_EQUAL, graph_index(g, SHAPE(size, size), 0),
+                                 graph_index(g, SHAPE(size, size), 1));
+    cosines = graph_map3(g, FN_WHERE, diagonal, graph_scalar(g, 0), graph_map1(g, FN_ABS, cosines));
+    return graph_scale(g, graph_reduce(g, REDUCE_SUM, cosines, ALL_AXES, false),
+                       factor / (double)(size * (size - 1)));
 }
 
 static const WeightRule regularizers[] = {
     {"L1 l1", l1},
     {"L2 l2", l2},
     {"L1L2 l1l2", l1_l2},
+    {"OrthogonalRegularizer orthogonal_regularizer", orthogonality},
 };
 
 const Catalog regularizer_catalog = CATALOG("keras.regularizers", regularizers);
@@ -180,18 +197,37 @@ static Value *non_neg(Graph *g, Config *c, Value *w) {
     return graph_relu(g, w, INFINITY);
 }
 
-static Value *max_norm(Graph *g, Config *c, Value *w) {
-    const double limit = config_number(c, "max_value", 2, 0, INFINITY);
-    const unsigned axes = config_axes(g, c, "axis", 0, value_shape(w).rank);
+/* Moves each norm by a share `rate` of its way into the range. */
+static Value *limit_norm(Graph *g, Config *c, Value *w, double low, double high, double rate) {
+    const unsigned axes =
+        config_is_null(c, "axis") ? ALL_AXES : config_axes(g, c, "axis", 0, value_shape(w).rank);
     Value *norm =
         graph_map1(g, FN_SQRT, graph_reduce(g, REDUCE_SUM, graph_multiply(g, w, w), axes, true));
-    Value *wanted = graph_map2(g, FN_MINIMUM, norm, graph_scalar(g, limit));
+    Value *wanted = graph_map2(g, FN_MAXIMUM, norm, graph_scalar(g, low));
+    wanted = graph_map2(g, FN_MINIMUM, wanted, graph_scalar(g, high));
+    if (rate != 1)
+        wanted = graph_add(g, graph_scale(g, wanted, rate), graph_scale(g, norm, 1 - rate));
     return graph_multiply(g, w, graph_divide(g, wanted, graph_shift(g, norm, KERAS_EPSILON)));
+}
+
+static Value *max_norm(Graph *g, Config *c, Value *w) {
+    return limit_norm(g, c, w, 0, config_number(c, "max_value", 2, 0, INFINITY), 1);
+}
+
+static Value *unit_norm(Graph *g, Config *c, Value *w) {
+    return limit_norm(g, c, w, 1, 1, 1);
+}
+
+static Value *min_max_norm(Graph *g, Config *c, Value *w) {
+    const double low = config_real(c, "min_value", 0), high = config_real(c, "max_value", 1);
+    return limit_norm(g, c, w, low, high, config_real(c, "rate", 1));
 }
 
 static const WeightRule constraints[] = {
     {"NonNeg non_neg", non_neg},
     {"MaxNorm max_norm", max_norm},
+    {"UnitNorm unit_norm", unit_norm},
+    {"MinMaxNorm min_max_norm", min_max_norm},
 };
 
 const Catalog constraint_catalog = CATALOG("keras.constraints", constraints);

@@ -61,6 +61,7 @@ def load_strictly(path):
     """Keras only warns when it drops an optimizer's state."""
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "You passed `rms_scaling")  # It is deprecated.
         return keras.saving.load_model(path)
 
 

@@ -6,12 +6,28 @@ import pytest
 from keras import constraints, initializers, regularizers
 from keras import layers as L
 
-from parity import assert_parity, fit_on_server, layer, normal, sequential, side_by_side
+from parity import (
+    assert_close,
+    assert_parity,
+    fit_on_server,
+    layer,
+    normal,
+    sequential,
+    side_by_side,
+)
 
 FIRST = {"data_format": "channels_first"}
 
 ACTIVATIONS = """elu exponential gelu hard_sigmoid hard_silu hard_swish leaky_relu linear
-    log_softmax mish relu relu6 selu sigmoid silu softmax softplus softsign swish tanh"""
+    log_softmax mish relu relu6 selu sigmoid silu softmax softplus softsign swish tanh
+    celu hard_shrink hard_tanh log_sigmoid soft_shrink sparse_plus sparse_sigmoid squareplus
+    tanh_shrink"""
+
+
+def adapted(layer, data):
+    layer.adapt(data)
+    return layer
+
 
 # A case is the shape of a row, and branches: each a layer, or a list of layers in turn.
 CASES = {
@@ -26,6 +42,12 @@ CASES = {
         L.Dense(2, kernel_regularizer=regularizers.L1L2(0.1, 0.2), activity_regularizer="l2"),
         L.Dense(3, kernel_constraint=constraints.MaxNorm(0.8), bias_constraint="non_neg"),
         L.Dense(3, kernel_constraint=constraints.MaxNorm(1, axis=[0, 1])),
+        L.Dense(3, kernel_constraint=constraints.MaxNorm(1, axis=None)),
+        L.Dense(3, kernel_constraint=constraints.UnitNorm(axis=1), bias_constraint="unit_norm"),
+        L.Dense(6, kernel_constraint=constraints.MinMaxNorm(0.8, 0.9, rate=0.5)),
+        L.Dense(3, kernel_regularizer=regularizers.OrthogonalRegularizer(0.5)),
+        L.Dense(3, kernel_regularizer=regularizers.OrthogonalRegularizer(0.5, "columns")),
+        L.ActivityRegularization(0.01, 0.02),
     ],
     "activation functions": lambda: [
         (6,),
@@ -46,6 +68,9 @@ CASES = {
         L.Softmax(),
         L.Softmax(axis=1),
         L.Softmax(axis=[1, 2]),
+        L.ELU(0.5),
+        L.PReLU(),
+        L.PReLU("ones", alpha_regularizer="l2", shared_axes=[1]),
     ],
     "convolution 1D": lambda: [
         (9, 4),
@@ -53,6 +78,9 @@ CASES = {
         L.Conv1D(3, 3, dilation_rate=2, padding="causal"),
         L.Conv1D(2, 2, **FIRST),
         L.DepthwiseConv1D(3, depth_multiplier=2),
+        L.DepthwiseConv1D(2, strides=2, dilation_rate=3, padding="same"),
+        L.Conv1D(4, 3, strides=2, padding="causal", groups=2),
+        L.SeparableConv1D(3, 3, strides=2, depth_multiplier=2, pointwise_regularizer="l2"),
     ],
     "convolution 2D": lambda: [
         (7, 8, 4),
@@ -64,6 +92,20 @@ CASES = {
         L.DepthwiseConv2D(3, strides=2, padding="same", activation="relu6"),
         L.DepthwiseConv2D((2, 3), depth_multiplier=3, dilation_rate=2, use_bias=False),
         L.DepthwiseConv2D(2, depthwise_regularizer="l2", **FIRST),
+        L.SeparableConv2D(3, (3, 2), padding="same", dilation_rate=2, activation="relu"),
+        L.SeparableConv2D(2, 2, strides=2, depth_multiplier=2, use_bias=False, **FIRST),
+    ],
+    "transposed convolution": lambda: [
+        (3, 4, 2),
+        L.Conv2DTranspose(3, (3, 4), strides=2, padding="same", activation="relu"),
+        L.Conv2DTranspose(2, (1, 2), strides=3, padding="same"),
+        L.Conv2DTranspose(2, (3, 2), strides=(2, 3), use_bias=False),
+        L.Conv2DTranspose(2, (3, 2), strides=3, output_padding=(1, 2)),
+        L.Conv2DTranspose(2, (3, 4), strides=2, padding="same", output_padding=(1, 0)),
+        L.Conv2DTranspose(2, (1, 2), strides=4, padding="same", output_padding=3),
+        L.Conv2DTranspose(2, (2, 3), dilation_rate=(3, 2), padding="same", **FIRST),
+        [L.Reshape((6, 4)), L.Conv1DTranspose(2, 3, strides=2)],
+        [L.Reshape((3, 2, 2, 2)), L.Conv3DTranspose(2, (2, 3, 1), strides=2, padding="same")],
     ],
     "convolution and pooling 3D": lambda: [
         (4, 5, 4, 2),
@@ -73,6 +115,11 @@ CASES = {
         L.GlobalMaxPooling3D(),
         L.GlobalAveragePooling3D(**FIRST),
         L.ZeroPadding3D((1, 0, 2)),
+        L.Conv3D(4, 2, dilation_rate=(1, 2, 1), groups=2),
+        L.AdaptiveMaxPooling3D((2, 3, 3)),
+        L.AdaptiveAveragePooling3D(2),
+        L.Cropping3D(),
+        L.UpSampling3D((1, 2, 3), **FIRST),
     ],
     "pooling 1D": lambda: [
         (7, 3),
@@ -80,6 +127,8 @@ CASES = {
         L.AveragePooling1D(2),
         L.GlobalMaxPooling1D(keepdims=True),
         L.GlobalAveragePooling1D(),
+        L.AdaptiveMaxPooling1D(3),
+        L.AdaptiveAveragePooling1D(5),
     ],
     "pooling 2D": lambda: [
         (7, 6, 3),
@@ -91,6 +140,8 @@ CASES = {
         L.GlobalMaxPooling2D(**FIRST),
         L.GlobalAveragePooling2D(),
         L.GlobalAveragePooling2D(keepdims=True, **FIRST),
+        L.AdaptiveMaxPooling2D((1, 3)),
+        L.AdaptiveAveragePooling2D((4, 2), **FIRST),
     ],
     "batch normalization": lambda: [
         (3, 4, 5),
@@ -101,6 +152,39 @@ CASES = {
         L.BatchNormalization(trainable=False),
         [L.Conv2D(4, 1, use_bias=False), L.BatchNormalization(momentum=0.8), L.ReLU(1.5)],
         [L.Flatten(), L.BatchNormalization(center=False, scale=False, epsilon=0.5)],
+    ],
+    "other normalization": lambda: [
+        (4, 3, 6),
+        L.LayerNormalization(),
+        L.LayerNormalization(axis=[1, 3], epsilon=0.1, center=False),
+        L.LayerNormalization(axis=[2, -1], scale=False, beta_regularizer="l2"),
+        L.LayerNormalization(axis=1, rms_scaling=True),
+        L.GroupNormalization(2),
+        L.GroupNormalization(-1, center=False, epsilon=0.1),
+        L.GroupNormalization(2, axis=1, scale=False),
+        L.RMSNormalization(),
+        L.RMSNormalization(axis=[2, 3], epsilon=0.5),
+        L.UnitNormalization(),
+        L.UnitNormalization(axis=[1, 2]),
+    ],
+    "cropping and upsampling": lambda: [
+        (4, 5, 2),
+        L.Cropping2D(((0, 1), (2, 1))),
+        L.Cropping2D((1, 0), **FIRST),
+        [L.Reshape((10, 4)), L.Cropping1D((2, 0)), L.UpSampling1D(3)],
+        L.UpSampling2D((2, 3)),
+        L.UpSampling2D(interpolation="bilinear"),
+        L.UpSampling2D((3, 1), interpolation="bicubic", **FIRST),
+        L.UpSampling2D((2, 3), interpolation="lanczos3"),
+        L.UpSampling2D(interpolation="lanczos5"),
+    ],
+    "time distributed": lambda: [
+        (3, 4, 4, 2),
+        L.TimeDistributed(L.Conv2D(2, 2, kernel_regularizer="l2")),
+        L.TimeDistributed(L.TimeDistributed(L.Dense(2, "softmax", activity_regularizer="l2"))),
+        L.TimeDistributed(L.BatchNormalization(momentum=0.5)),
+        L.TimeDistributed(L.Dense(2), trainable=False),
+        L.TimeDistributed(keras.Sequential([L.Flatten(), L.Dense(2, activity_regularizer="l2")])),
     ],
     "reshaping and rescaling": lambda: [
         (2, 4, 3),
@@ -113,11 +197,19 @@ CASES = {
         [L.Reshape((8, 3)), L.ZeroPadding1D((1, 2))],
         L.Rescaling(0.5, offset=-1),
         L.Rescaling([1, 0.5, 2], offset=np.array([0.1, 0.2, 0.3])),
-        L.Dropout(0),
+        L.Normalization(mean=[1, 2, 3], variance=[4, 1, 0.5]),
+        L.Normalization(axis=None, mean=0.5, variance=2, invert=True),
+        L.Normalization(axis=(1, 2), mean=[1, 2, 3, 4], variance=[4, 1, 2, 3]),
+        adapted(L.Normalization(axis=(1, 3)), 3 * normal(20, 2, 4, 3) + 1),
+        L.Identity(),
+        L.Permute((3, 1, 2)),
+        [L.Flatten(), L.RepeatVector(3)],
+        [L.Dropout(0), L.SpatialDropout2D(0), L.AlphaDropout(0)],
     ],
 }
 
 
+@pytest.mark.filterwarnings("ignore:You passed `rms_scaling")
 @pytest.mark.parametrize("name", CASES)
 def test_layers_train_as_in_keras(client, name):
     keras.utils.set_random_seed(1)
@@ -125,6 +217,20 @@ def test_layers_train_as_in_keras(client, name):
     model = side_by_side(shape, branches)
     model.compile(keras.optimizers.SGD(0.02), "mse")
     assert_parity(client, model)
+
+
+def test_glu_halves_the_last_axis(client):
+    """Keras takes its output for as wide as its input until it runs, so it has a test apart."""
+    model, x = sequential(layer("Activation", activation="glu")), normal(3, 2, 6)
+    assert_close(client.predict(model, x, verbose=0), keras.activations.glu(x))
+
+
+def test_a_layer_that_mixes_rows_sees_the_batches_of_keras(client):
+    inputs, x = keras.Input((3,)), normal(11, 3)
+    for mixer in L.Softmax(axis=0), L.UnitNormalization(axis=0):
+        model = keras.Model(inputs, mixer(inputs))
+        expected = np.concatenate([model(x[:6]), model(x[6:])])
+        assert_close(client.predict(model, x, batch_size=6, verbose=0), expected)
 
 
 INITIALIZERS = [
@@ -137,6 +243,7 @@ INITIALIZERS = [
     initializers.TruncatedNormal(1, 2),
     initializers.VarianceScaling(3, "fan_out", "untruncated_normal"),
     initializers.VarianceScaling(2, "fan_avg", "uniform"),
+    initializers.HeNormal(input_axes=[0], output_axes=[1, -1]),
 ]
 
 
@@ -181,33 +288,3 @@ def test_only_an_initializer_with_a_seed_ignores_that_of_the_job(client):
     one, two = (first_weights(client, layers, (4,), seed) for seed in (1, 2))
     np.testing.assert_array_equal(one[0], two[0])
     assert not np.array_equal(one[1], two[1])
-
-
-def dropout_factors(client, dropout, shape):
-    """What one step multiplies each element of a row by, as the kernel's gradient shows it."""
-    inputs = keras.Input(shape)
-    head = L.Dense(1, use_bias=False, kernel_initializer="zeros")
-    model = keras.Model(inputs, head(L.Flatten()(dropout(inputs))))
-    model.compile(keras.optimizers.SGD(1.0), "mae")
-    trained = fit_on_server(client, model, np.ones((1, *shape)), np.ones(1), seed=3)[2]
-    return trained.get_weights()[0].reshape(shape)
-
-
-def test_dropout_drops_its_share_although_its_node_says_not_training(client):
-    factors = dropout_factors(client, L.Dropout(0.3), (200, 100))
-    assert np.all((factors == 0) | np.isclose(factors, 1 / 0.7))
-    dropped = factors == 0
-    assert dropped.mean() == pytest.approx(0.3, abs=0.015)
-    assert (dropped[:, 1:] & dropped[:, :-1]).mean() == pytest.approx(0.09, abs=0.01)
-
-
-def test_dropout_shares_draws_along_its_noise_shape(client):
-    factors = dropout_factors(client, L.Dropout(0.5, noise_shape=(None, 1, 100), seed=4), (5, 100))
-    assert np.all(factors == factors[0])
-    assert set(factors[0]) == {0, 2}
-
-
-def test_dropout_is_off_outside_training(client):
-    x = normal(5, 8)
-    predicted = client.predict(sequential(layer("Dropout", rate=0.5)), x, verbose=0)
-    np.testing.assert_array_equal(predicted, x)

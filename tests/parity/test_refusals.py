@@ -108,7 +108,24 @@ BROKEN = {
     "no slash": sequential(layer("Flatten", name="../marker")),
     "4 axes, but was given shape (None, 3)": sequential(INPUT, layer("MaxPooling2D")),
     "(2,) does not suit": sequential(INPUT, layer("Reshape", target_shape=[2])),
-    "across the batch": sequential(INPUT, layer("Softmax", axis=0)),
+    "adapted statistics are weights": sequential(INPUT, layer("Normalization")),
+    "(2,) do not suit": sequential(INPUT, layer("Normalization", mean=[0, 0], variance=[1, 1])),
+    "call adapt": sequential(INPUT, layer("Discretization", num_bins=3)),
+    "2 groups do not divide": sequential(INPUT, layer("GroupNormalization", groups=2)),
+    "takes two inputs": sequential(INPUT, layer("Subtract")),
+    "leaves nothing": sequential(INPUT, layer("RepeatVector", n=2), layer("Cropping1D")),
+    "a layer or a model": sequential(INPUT, layer("TimeDistributed")),
+    "across the batch": sequential(
+        INPUT, layer("RepeatVector", n=2), layer("TimeDistributed", layer=layer("Softmax", axis=0))
+    ),
+    "a call for each step": sequential(
+        INPUT,
+        layer("RepeatVector", n=10**6),
+        layer("TimeDistributed", layer=layer("ActivityRegularization")),
+    ),
+    "a table of shape": sequential(
+        INPUT, layer("RepeatVector", n=2), layer("AdaptiveMaxPooling1D", output_size=2**30)
+    ),
     "must be Sequential or Functional": layer("Dense", units=1),
 }
 
