@@ -69,6 +69,84 @@ static Value *d_erf(Site s) {
     return times(s, graph_scale(s.g, graph_map1(s.g, FN_EXP, exponent), M_2_SQRTPI));
 }
 
+static Value *square(Site s, Value *x) {
+    return graph_multiply(s.g, x, x);
+}
+
+/* 1 - x * x, without the cancellation near 1. */
+static Value *one_minus_square(Site s) {
+    return graph_multiply(s.g, one_minus(s, s.x[0]), graph_shift(s.g, s.x[0], 1));
+}
+
+static Value *over_root(Site s, Value *x) {
+    return graph_divide(s.g, s.dy, graph_map1(s.g, FN_SQRT, x));
+}
+
+static Value *d_sin(Site s) {
+    return times(s, graph_map1(s.g, FN_COS, s.x[0]));
+}
+
+static Value *d_cos(Site s) {
+    return graph_multiply(s.g, d_negate(s), graph_map1(s.g, FN_SIN, s.x[0]));
+}
+
+static Value *d_tan(Site s) {
+    return times(s, graph_shift(s.g, square(s, s.y), 1));
+}
+
+static Value *d_asin(Site s) {
+    return over_root(s, one_minus_square(s));
+}
+
+static Value *d_acos(Site s) {
+    return graph_map1(s.g, FN_NEGATE, d_asin(s));
+}
+
+static Value *d_atan(Site s) {
+    return graph_divide(s.g, s.dy, graph_shift(s.g, square(s, s.x[0]), 1));
+}
+
+static Value *d_sinh(Site s) {
+    return times(s, graph_map1(s.g, FN_COSH, s.x[0]));
+}
+
+static Value *d_cosh(Site s) {
+    return times(s, graph_map1(s.g, FN_SINH, s.x[0]));
+}
+
+static Value *d_asinh(Site s) {
+    return over_root(s, graph_shift(s.g, square(s, s.x[0]), 1));
+}
+
+static Value *d_acosh(Site s) {
+    return over_root(s, graph_map1(s.g, FN_NEGATE, one_minus_square(s)));
+}
+
+static Value *d_atanh(Site s) {
+    return graph_divide(s.g, s.dy, one_minus_square(s));
+}
+
+static Value *d_atan2(Site s) {
+    Value *dy = graph_multiply(s.g, s.i ? d_negate(s) : s.dy, s.x[1 - s.i]);
+    return graph_divide(s.g, dy, graph_add(s.g, square(s, s.x[0]), square(s, s.x[1])));
+}
+
+static Value *d_power(Site s) {
+    Value *base = s.x[0], *exponent = s.x[1];
+    if (s.i == 0) {
+        Value *lower = graph_map2(s.g, FN_POWER, base, graph_shift(s.g, exponent, -1));
+        return times(s, graph_multiply(s.g, exponent, lower));
+    }
+    base = graph_map3(s.g, FN_WHERE, base, base, graph_scalar(s.g, 1));
+    return times(s, graph_multiply(s.g, s.y, graph_map1(s.g, FN_LOG, base)));
+}
+
+static Value *d_remainder(Site s) {
+    if (s.i == 0) return s.dy;
+    Value *quotient = graph_divide(s.g, graph_subtract(s.g, s.y, s.x[0]), s.x[1]);
+    return times(s, graph_map1(s.g, FN_ROUND, quotient));
+}
+
 static Value *d_subtract(Site s) {
     return s.i ? d_negate(s) : s.dy;
 }
@@ -102,13 +180,23 @@ static Value *d_relu(Site s) {
 
 /* A function that is not here is constant almost everywhere, or works on integers. */
 static Derivative *const derivatives[FN_COUNT] = {
-    [FN_LOAD] = d_copy,       [FN_NEGATE] = d_negate,     [FN_ABS] = d_abs,
-    [FN_SQRT] = d_sqrt,       [FN_EXP] = d_exp,           [FN_EXPM1] = d_expm1,
-    [FN_LOG] = d_log,         [FN_LOG1P] = d_log1p,       [FN_TANH] = d_tanh,
-    [FN_SIGMOID] = d_sigmoid, [FN_SOFTPLUS] = d_softplus, [FN_ERF] = d_erf,
-    [FN_ADD] = d_copy,        [FN_SUBTRACT] = d_subtract, [FN_MULTIPLY] = d_multiply,
-    [FN_DIVIDE] = d_divide,   [FN_MAXIMUM] = d_extreme,   [FN_MINIMUM] = d_extreme,
-    [FN_WHERE] = d_where,     [FN_RELU] = d_relu,
+    [FN_LOAD] = d_copy,         [FN_NEGATE] = d_negate,
+    [FN_ABS] = d_abs,           [FN_SQRT] = d_sqrt,
+    [FN_EXP] = d_exp,           [FN_EXPM1] = d_expm1,
+    [FN_LOG] = d_log,           [FN_LOG1P] = d_log1p,
+    [FN_TANH] = d_tanh,         [FN_SIGMOID] = d_sigmoid,
+    [FN_SOFTPLUS] = d_softplus, [FN_ERF] = d_erf,
+    [FN_ADD] = d_copy,          [FN_SUBTRACT] = d_subtract,
+    [FN_MULTIPLY] = d_multiply, [FN_DIVIDE] = d_divide,
+    [FN_MAXIMUM] = d_extreme,   [FN_MINIMUM] = d_extreme,
+    [FN_WHERE] = d_where,       [FN_RELU] = d_relu,
+    [FN_SIN] = d_sin,           [FN_COS] = d_cos,
+    [FN_TAN] = d_tan,           [FN_ASIN] = d_asin,
+    [FN_ACOS] = d_acos,         [FN_ATAN] = d_atan,
+    [FN_SINH] = d_sinh,         [FN_COSH] = d_cosh,
+    [FN_ASINH] = d_asinh,       [FN_ACOSH] = d_acosh,
+    [FN_ATANH] = d_atanh,       [FN_ATAN2] = d_atan2,
+    [FN_POWER] = d_power,       [FN_REMAINDER] = d_remainder,
 };
 
 Value *pointwise_gradient(Graph *g, const Node *node, int i, Value *dy) {

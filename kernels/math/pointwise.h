@@ -3,11 +3,13 @@
  *
  *     X(NAME, the arguments' types, the result's member of Lane, an expression in Lanes a, b and c)
  *
- * A truth value is a float, 0 or 1. Integer arithmetic wraps. */
+ * A truth value is a float, 0 or 1. Integer arithmetic wraps. ROUND takes a tie to the even side.
+ */
 #ifndef KERNELS_MATH_POINTWISE_H
 #define KERNELS_MATH_POINTWISE_H
 
 #include "kernels/math/elementary.h"
+#include "kernels/math/library.h"
 #include "kernels/math/random.h"
 
 #define BITS(lane) ((uint32_t)(lane).i)
@@ -25,6 +27,23 @@
     X(SIGMOID, "f", f, math_sigmoid(a.f))                                                          \
     X(SOFTPLUS, "f", f, math_softplus(a.f))                                                        \
     X(ERF, "f", f, math_erf(a.f))                                                                  \
+    X(FLOOR, "f", f, floorf(a.f))                                                                  \
+    X(CEIL, "f", f, ceilf(a.f))                                                                    \
+    X(ROUND, "f", f, rintf(a.f))                                                                   \
+    X(SIN, "f", f, math_sin(a.f))                                                                  \
+    X(COS, "f", f, math_cos(a.f))                                                                  \
+    X(TAN, "f", f, math_tan(a.f))                                                                  \
+    X(ASIN, "f", f, math_asin(a.f))                                                                \
+    X(ACOS, "f", f, math_acos(a.f))                                                                \
+    X(ATAN, "f", f, math_atan(a.f))                                                                \
+    X(SINH, "f", f, math_sinh(a.f))                                                                \
+    X(COSH, "f", f, math_cosh(a.f))                                                                \
+    X(ASINH, "f", f, math_asinh(a.f))                                                              \
+    X(ACOSH, "f", f, math_acosh(a.f))                                                              \
+    X(ATANH, "f", f, math_atanh(a.f))                                                              \
+    X(ATAN2, "ff", f, math_atan2(a.f, b.f))                                                        \
+    X(POWER, "ff", f, math_power(a.f, b.f))                                                        \
+    X(REMAINDER, "ff", f, math_remainder(a.f, b.f))                                                \
     X(ADD, "ff", f, a.f + b.f)                                                                     \
     X(SUBTRACT, "ff", f, a.f - b.f)                                                                \
     X(MULTIPLY, "ff", f, (a.f) * (b.f))                                                            \
@@ -41,6 +60,10 @@
     X(TO_FLOAT, "i", f, (float)a.i)                                                                \
     X(TO_INT, "f", i, math_to_int(a.f))                                                            \
     X(INT_ADD, "ii", i, (int32_t)(BITS(a) + BITS(b)))                                              \
+    X(INT_SUBTRACT, "ii", i, (int32_t)(BITS(a) - BITS(b)))                                         \
+    X(INT_MULTIPLY, "ii", i, (int32_t)(BITS(a) * BITS(b)))                                         \
+    X(INT_DIVIDE, "ii", i, math_int_divide(a.i, b.i))                                              \
+    X(INT_MAXIMUM, "ii", i, a.i > b.i ? a.i : b.i)                                                 \
     X(INT_MINIMUM, "ii", i, a.i < b.i ? a.i : b.i)                                                 \
     X(INT_REMAINDER, "ii", i, b.i > 0 ? a.i % b.i : 0)                                             \
     X(INT_EQUAL, "ii", f, a.i == b.i ? 1.0f : 0.0f)                                                \

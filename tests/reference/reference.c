@@ -36,11 +36,29 @@ double reference_function(Fn fn, double a, double b, double c) {
     case FN_SIGMOID: return 1 / (1 + exp(-a));
     case FN_SOFTPLUS: return a > 40 ? a : log1p(exp(a));
     case FN_ERF: return erf(a);
+    case FN_FLOOR: return floor(a);
+    case FN_CEIL: return ceil(a);
+    case FN_ROUND: return nearbyint(a);
+    case FN_SIN: return sin(a);
+    case FN_COS: return cos(a);
+    case FN_TAN: return tan(a);
+    case FN_ASIN: return asin(a);
+    case FN_ACOS: return acos(a);
+    case FN_ATAN: return atan(a);
+    case FN_SINH: return sinh(a);
+    case FN_COSH: return cosh(a);
+    case FN_ASINH: return asinh(a);
+    case FN_ACOSH: return acosh(a);
+    case FN_ATANH: return atanh(a);
+    case FN_ATAN2: return atan2(a, b);
+    case FN_POWER: return pow(a, b);
+    case FN_REMAINDER: return fmod(a, b) + (fmod(a, b) * b < 0 ? b : 0);
     case FN_ADD: return a + b;
     case FN_SUBTRACT: return a - b;
     case FN_MULTIPLY: return a * b;
     case FN_DIVIDE: return a / b;
-    case FN_MAXIMUM: return isnan(a) || isnan(b) ? NAN : fmax(a, b);
+    case FN_MAXIMUM:
+    case FN_INT_MAXIMUM: return isnan(a) || isnan(b) ? NAN : fmax(a, b);
     case FN_MINIMUM:
     case FN_INT_MINIMUM: return isnan(a) || isnan(b) ? NAN : fmin(a, b);
     case FN_EQUAL:
@@ -55,6 +73,9 @@ double reference_function(Fn fn, double a, double b, double c) {
     case FN_TO_FLOAT: return a;
     case FN_TO_INT: return to_int(a);
     case FN_INT_ADD: return (int32_t)bits(a + b);
+    case FN_INT_SUBTRACT: return (int32_t)bits(a - b);
+    case FN_INT_MULTIPLY: return (int32_t)(uint32_t)((int64_t)a * (int64_t)b);
+    case FN_INT_DIVIDE: return b == 0 ? 0 : (int32_t)bits(floor(a / b));
     case FN_INT_REMAINDER: return b > 0 ? fmod(a, b) : 0;
     case FN_RANDOM_BITS: return (int32_t)random_bits(bits(a), bits(b));
     case FN_RANDOM_UNIFORM: return random_uniform(bits(a), bits(b));

@@ -93,8 +93,8 @@ done:
 }
 
 static void elementary_functions(void **state) {
-    static const Fn functions[] = {FN_EXP,  FN_EXPM1,   FN_LOG,      FN_LOG1P,
-                                   FN_TANH, FN_SIGMOID, FN_SOFTPLUS, FN_ERF};
+    static const Fn functions[] = {FN_EXP,      FN_EXPM1, FN_LOG, FN_LOG1P, FN_TANH, FN_SIGMOID,
+                                   FN_SOFTPLUS, FN_ERF,   FN_SIN, FN_COS,   FN_TAN};
     Device *device = *state;
     Stream *stream = NULL;
     assert_null(device->ops->stream_create(device, 1, &stream));
