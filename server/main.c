@@ -130,7 +130,7 @@ static void shorten_spinning(char **argv) {
     if (getenv("GOMP_SPINCOUNT") || getenv("OMP_WAIT_POLICY")) return;
     if (readlink("/proc/self/exe", program, sizeof program - 1) > 0 &&
         setenv("GOMP_SPINCOUNT", "5000", 1) == 0)
-        execv(program, argv);
+        execv(program, argv); // NOLINT(clang-analyzer-optin.taint.GenericTaint): its own path
     // NOLINTEND(concurrency-mt-unsafe)
 }
 

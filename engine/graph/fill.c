@@ -23,15 +23,25 @@ static double draw(const Fill *fill, uint32_t index, uint32_t key) {
 }
 
 static double dot(const double *a, const double *b, int64_t length) {
-    double sum = 0;
-    for (int64_t i = 0; i < length; i++) sum += a[i] * b[i];
-    return sum;
+    double sums[4] = {0}; /* one would wait for itself at every element */
+    int64_t i = 0;
+    for (; i + 4 <= length; i += 4)
+        for (int k = 0; k < 4; k++) sums[k] += a[i + k] * b[i + k];
+    for (; i < length; i++) sums[0] += a[i] * b[i];
+    return sums[0] + sums[1] + sums[2] + sums[3];
 }
 
 /* Gram-Schmidt on normal vectors, which is uniform over orthogonal matrices. */
 static Status fill_orthogonal(float *values, int64_t rows, int64_t columns, double gain,
                               uint32_t key) {
     int64_t count = min_i64(rows, columns), length = max_i64(rows, columns);
+    /* The time is cubic, and a job cannot be stopped meanwhile. This allows an LSTM of 2048 units.
+     */
+    if ((double)count * (double)count * (double)length > 0x1p35)
+        return status_new(STATUS_RESOURCE_EXHAUSTED,
+                          "an orthogonal matrix of shape %s takes too long to make: send a .keras "
+                          "file, which has its weights, or choose another initializer",
+                          shape_text(SHAPE(rows, columns)).text);
     double *basis = malloc((size_t)(count * length) * sizeof *basis);
     if (!basis) return status_out_of_memory();
     for (int64_t v = 0; v < count; v++) {

@@ -15,7 +15,7 @@
 #include "engine/compile/cache.h"
 #include "engine/pool/machine.h"
 
-enum { CACHED_PLANS = 64 };
+enum { CACHED_PLANS = 64, PASSABLE_URGENT_JOBS = 8 };
 
 typedef struct {
     Device *device;
@@ -93,18 +93,16 @@ static int cores_wanted(const Entry *entry) {
     return entry->job ? entry->needs.threads : 1;
 }
 
-/* The queue's first entry that only lacks a worker, and perhaps cores. No entry starts ahead of one
- * that waits for memory, but those that hold theirs go on, or it would never come free. */
+/* The queue's first entry that only lacks a worker, and perhaps cores. No ordinary entry starts
+ * ahead of one that waits for memory, and an urgent one only of a few, since each keeps its model
+ * open. Entries that hold their memory always go on, or it would never come free. */
 static Entry *next_in(const Pool *pool, const struct Queue *queue) {
-    bool blocked = false;
+    int ahead = 0;
     for (Entry *e = TAILQ_FIRST(queue); e; e = TAILQ_NEXT(e, link)) {
+        bool blocked = ahead > (e->request.urgent ? PASSABLE_URGENT_JOBS : 0);
         if (is_unopened(e)) return blocked ? NULL : e;
-        if (e->busy)
-            blocked |= !e->admitted && !e->request.urgent;
-        else if (e->admitted || (!blocked && memory_is_free(pool, e)))
-            return e;
-        else
-            blocked = true;
+        if (!e->busy && (e->admitted || (!blocked && memory_is_free(pool, e)))) return e;
+        ahead += !e->admitted;
     }
     return NULL;
 }
@@ -285,14 +283,17 @@ void pool_destroy(Pool *pool) {
     free(pool);
 }
 
-/* Whether a worker is sure to look at the queues soon. */
+/* Whether there is a worker for everything that should not wait, beside the jobs that run. */
 static bool has_spare_worker(const Pool *pool) {
-    int busy = 0;
-    for (int q = URGENT; q <= ORDINARY; q++)
-        for (Entry *e = TAILQ_FIRST(&pool->queues[q]); e && !is_unopened(e);
-             e = TAILQ_NEXT(e, link))
-            busy += e->busy;
-    return busy < pool->worker_count;
+    int wanted = 0;
+    for (int q = 0; q < QUEUE_COUNT; q++) {
+        for (Entry *e = TAILQ_FIRST(&pool->queues[q]); e; e = TAILQ_NEXT(e, link)) {
+            if (q == ORDINARY && is_unopened(e)) break;
+            wanted += q != ORDINARY || e->busy;
+            if (wanted > pool->worker_count) return false;
+        }
+    }
+    return true;
 }
 
 static void call_a_worker(Pool *pool) {

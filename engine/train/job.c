@@ -220,7 +220,7 @@ static void stream_the_data(Job *job, int64_t room) {
 
 /* The bytes that the outputs of the pass's frozen layers take, as a double to rule out overflow. */
 static double cache_bytes(const Pass *pass) {
-    return (double)pass->cut_row_bytes * (double)pass->data.rows;
+    return pass->step.mixes_rows ? 0 : (double)pass->cut_row_bytes * (double)pass->data.rows;
 }
 
 static bool rereads_data(const Job *job) {
@@ -229,15 +229,16 @@ static bool rereads_data(const Job *job) {
     return o->epochs - o->initial_epoch > (o->steps ? ceil_div(batches, o->steps) : 1);
 }
 
-static Status cache_frozen_layers(Job *job, int64_t budget) {
+static void log_cache(const Job *job, bool kept) {
     double bytes = 0;
-    FOR_ALL_PASSES (pass, job) bytes += pass->step.mixes_rows ? 0 : cache_bytes(pass);
-    if (!job->options.cache_frozen || !rereads_data(job) || bytes == 0) return OK;
-    bool fits = bytes <= (double)budget;
+    for (int i = 0; i < job->pass_count; i++) bytes += cache_bytes(&job->passes[i]);
     log_printf(&job->listener.logger, LOG_INFO,
                "the outputs of the frozen layers take %.0f bytes, %s", bytes,
-               fits ? "and are computed once" : "too many to keep, so each epoch computes them");
-    if (!fits) return OK;
+               kept ? "and are computed once" : "too many to keep, so each epoch computes them");
+}
+
+static Status cache_frozen_layers(Job *job) {
+    if (!job->options.cache_frozen || !rereads_data(job)) return OK;
     for (Pass *pass = job->passes; pass < job->passes + job->pass_count; pass++) {
         if (cache_bytes(pass) == 0) continue;
         Pass *filler = &job->passes[job->pass_count + job->filler_count++];
@@ -246,13 +247,27 @@ static Status cache_frozen_layers(Job *job, int64_t budget) {
         filler->data.shuffle = false;
         pass->filler = filler;
     }
-    return lower_passes(job);
+    return job->filler_count ? lower_passes(job) : OK;
 }
 
-static Status plan_job(Job *job, PlanCache *cache, int64_t device_budget) {
+/* Only the compiled plans tell whether the caches fit beside everything else. */
+static Status keep_caches_that_fit(Job *job, PlanCache *cache, int64_t budget) {
+    if (!job->filler_count) return OK;
+    const bool fit = find_needs(job).host_bytes <= budget;
+    log_cache(job, fit);
+    if (fit) return OK;
+    for (int i = 0; i < job->pass_count; i++) job->passes[i].filler = NULL;
+    while (job->filler_count) pass_clear(&job->passes[job->pass_count + --job->filler_count]);
+    Status status = lower_passes(job);
+    return status ? status : compile_passes(job, cache);
+}
+
+static Status plan_job(Job *job, PlanCache *cache, JobNeeds budget) {
     Status status = OK;
     const Device *device = job->stream->device;
+    const int64_t device_budget = budget.device_bytes;
     TRY(compile_passes(job, cache));
+    TRY(keep_caches_that_fit(job, cache, budget.host_bytes));
     const Plan *plan = job->passes[0].full.plan;
     int launches = plan->launch_count - plan->setup_count;
     tune_execution(device, job->passes[0].work, launches, &job->options);
@@ -271,7 +286,7 @@ Status job_compile(Job *job, Device *device, PlanCache *cache, JobNeeds budget, 
     Status status = OK;
     FOR_ALL_PASSES (pass, job)
         pass->data.drop_pages = pass->data.file.bytes > (size_t)budget.host_bytes;
-    TRY(cache_frozen_layers(job, budget.host_bytes));
+    TRY(cache_frozen_layers(job));
     double work = 0;
     FOR_ALL_PASSES (pass, job) work = fmax(work, pass->work);
     int64_t *threads = &job->options.threads, most = device->is_host ? budget.threads : 1;
@@ -284,7 +299,7 @@ Status job_compile(Job *job, Device *device, PlanCache *cache, JobNeeds budget, 
 
     TRY(device->ops->stream_create(device, (int)*threads, &job->stream));
     TRY(device->ops->enter(job->stream));
-    status = plan_job(job, cache, budget.device_bytes);
+    status = plan_job(job, cache, budget);
     device->ops->leave(job->stream);
     if (!status) *needs = find_needs(job);
 done:

@@ -79,12 +79,14 @@ def test_statistics_that_training_moves_are_not_cached_for_validation(client):
     assert_parity(client, model)
 
 
-def test_outputs_that_do_not_fit_in_memory_are_computed_again(start_server):
+@pytest.mark.parametrize(("rows", "head"), [(1000, 1), (200, 140)])
+def test_outputs_that_do_not_fit_in_memory_are_computed_again(start_server, rows, head):
+    """In the second case they would fit alone, but not beside the rest of the job."""
     wide = layers.Dense(4096, trainable=False)
-    model = keras.Sequential([keras.Input((1,)), wide, layers.Dense(1)])
+    model = keras.Sequential([keras.Input((1,)), wide, layers.Dense(head)])
     model.compile("sgd", "mse")
-    client = start_server("--memory-limit", "8M").client
-    job, history, _ = fit_on_server(client, model, normal(1000, 1), normal(1000, 1), epochs=2)
+    client = start_server("--memory-limit", "9M").client
+    job, history, _ = fit_on_server(client, model, normal(rows, 1), normal(rows, head), epochs=2)
     assert "too many to keep" in logs_of(job)
     assert len(history["loss"]) == 2
 

@@ -222,6 +222,26 @@ def test_predictions_get_their_own_answers_while_the_only_worker_trains(start_se
         np.testing.assert_array_equal(output, x)
 
 
+def test_a_prediction_that_waits_for_memory_holds_up_no_smaller_one(start_server):
+    server = start_server("--memory-limit", "24M", "--workers", 1)
+    wide = sequential([4], *[layer("Dense", units=n) for n in (1000, 1000, 1)])
+    job = wire.submit_endless(server, model={"json": wide}, compile=wire.STANDSTILL)
+    wire.watch_until(server, job.id, "batch")
+    many = inline(np.zeros((4_000_000, 1), "uint8"))
+    request = predict_pb2.PredictRequest(model={"json": IDENTITY}, data=many, batch_size=4096)
+    large = server.predictions.Predict.future(request)
+    for _ in range(20):
+        assert wire.predict(server, {"json": IDENTITY}, np.full((1, 1), 2, "float32")) == 2
+    assert not large.done()
+    large.cancel()
+
+
+def test_an_initializer_that_would_hold_a_worker_for_hours_is_refused(server):
+    layers = [layer("Dense", units=n, kernel_initializer="orthogonal") for n in (4096, 4096)]
+    with fails(Code.RESOURCE_EXHAUSTED, "orthogonal matrix of shape"):
+        wire.predict(server, {"json": sequential([1], *layers)}, np.zeros((1, 1), "float32"))
+
+
 def test_a_prediction_ends_with_its_call(start_server):
     server = start_server("--workers", 1)
     hours_of_work = predict_pb2.PredictRequest(
