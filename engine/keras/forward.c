@@ -188,10 +188,11 @@ static Tensors call_over_time(Model *model, Call *c, const Layer *layer) {
     Shape shape;
     Value *x = layer_input(c, 3, MAX_RANK, &shape) ? c->inputs->value : NULL;
     const int64_t calls = depends_on_batch(layer, c->training) ? shape.dims[1] : 1;
-    lowering->unrolled_calls += (calls - 1) * layer->network->calls;
-    if (lowering->unrolled_calls > model->limits.nodes) {
+    lowering->unrolled_links += (calls - 1) * layer->network->links;
+    if (lowering->unrolled_links > model->limits.nodes) {
         problems_add(lowering->problems, layer->name, "",
-                     "a call for each step passes the limit of %d nodes", model->limits.nodes);
+                     "a call for each step passes the limit of %d connections",
+                     model->limits.nodes);
         lowering->problems->too_large = true;
         return (Tensors){0};
     }

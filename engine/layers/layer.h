@@ -56,7 +56,7 @@ typedef struct {
     /* A layer sets this if one row's result depends on other rows even in inference mode. Batches
      * are then never padded or regrouped. */
     bool mixes_rows;
-    int64_t unrolled_calls; /* that TimeDistributed made step by step */
+    int64_t unrolled_links; /* of the calls that TimeDistributed made step by step */
     Cuts cuts;
 } Lowering;
 

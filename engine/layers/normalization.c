@@ -30,20 +30,89 @@ static Value *standardize(Graph *g, Value *x, unsigned axes, double epsilon) {
     return graph_multiply(g, x, inverse_deviation(g, mean_square(g, x, axes), epsilon));
 }
 
-/* Over all axes but the last, of the elements that the mask keeps. */
-static Value *masked_mean(Graph *g, Value *x, Value *mask) {
+/* Over all axes but the last, of the elements that the mask keeps, if there is one. */
+static Value *channel_mean(Graph *g, Value *x, Value *mask) {
     const Shape shape = value_shape(x);
     const unsigned axes = ALL_AXES >> (MAX_RANK + 1 - shape.rank);
+    if (!mask) return graph_mean(g, x, axes, false);
     Value *count = graph_reduce(g, REDUCE_SUM, graph_broadcast(g, mask, shape), axes, false);
     Value *kept = graph_map3(g, FN_WHERE, mask, x, graph_scalar(g, 0));
     return graph_divide(g, graph_reduce(g, REDUCE_SUM, kept, axes, false),
                         graph_shift(g, count, KERAS_EPSILON));
 }
 
-static void move_towards(Graph *g, const Variable *moving, Value *x, double momentum) {
-    graph_assign(g, moving,
-                 graph_add(g, graph_scale(g, graph_variable(g, moving), momentum),
-                           graph_scale(g, x, 1 - momentum)));
+/* Gives the new value. */
+static Value *move_towards(Graph *g, const Variable *moving, Value *x, double momentum) {
+    x = graph_add(g, graph_scale(g, graph_variable(g, moving), momentum),
+                  graph_scale(g, x, 1 - momentum));
+    graph_assign(g, moving, x);
+    return x;
+}
+
+/* A BatchNormalization's settings and weights. Those of renorm are NULL without it. */
+typedef struct {
+    double momentum, epsilon, renorm_momentum, least_ratio, most_ratio, most_offset;
+    Value *gamma, *beta;
+    const Variable *mean, *variance, *deviation, *renorm_mean, *renorm_deviation;
+} BatchNorm;
+
+static void read_renorm(Call *c, BatchNorm *n, Shape channels) {
+    json_t *limits = config_take(c->config, "renorm_clipping");
+    if (limits && !json_is_object(limits))
+        config_problem(c->config, "renorm_clipping", "must be an object");
+    Config clipping = config_open(c->lowering->problems, c->config->layer, limits);
+    clipping.within = "renorm_clipping";
+    n->least_ratio = config_real(&clipping, "rmin", -INFINITY);
+    n->most_ratio = config_number(&clipping, "rmax", INFINITY, n->least_ratio, INFINITY);
+    n->most_offset = config_number(&clipping, "dmax", INFINITY, 0, INFINITY);
+    config_finish(&clipping);
+    n->renorm_momentum = config_number(c->config, "renorm_momentum", 0.99, 0, 1);
+    if (!config_bool(c->config, "renorm", false) || !n->variance) return;
+
+    /* The deviations start as the root of the variance, and share its initializer. */
+    const Fill *fill = &n->variance->fill;
+    if (fill->kind != FILL_CONSTANT || fill->a * fill->a != fill->a)
+        config_problem(c->config, "moving_variance_initializer",
+                       "must be ones or zeros with renorm");
+    n->deviation = layer_statistic(c, "moving_variance", channels, "ones");
+    n->renorm_mean = layer_statistic(c, "moving_mean", channels, "zeros");
+    n->renorm_deviation = layer_statistic(c, "moving_variance", channels, "ones");
+}
+
+static Value *clamp(Graph *g, Value *x, double low, double high) {
+    x = graph_map2(g, FN_MAXIMUM, x, graph_scalar(g, low));
+    return graph_map2(g, FN_MINIMUM, x, graph_scalar(g, high));
+}
+
+/* Corrects gamma and beta towards the running statistics, and moves those. */
+static void renormalize(Graph *g, BatchNorm *n, Value *mean, Value *variance) {
+    Value *deviation = graph_map1(g, FN_SQRT, graph_shift(g, variance, n->epsilon));
+    Value *unit = clamp(g, graph_variable(g, n->renorm_deviation), sqrt(n->epsilon), INFINITY);
+    Value *ratio = clamp(g, graph_divide(g, deviation, unit), n->least_ratio, n->most_ratio);
+    Value *offset = graph_subtract(g, mean, graph_variable(g, n->renorm_mean));
+    offset = clamp(g, graph_divide(g, offset, unit), -n->most_offset, n->most_offset);
+    n->beta = graph_add(g, graph_multiply(g, graph_stop_gradient(g, offset), n->gamma), n->beta);
+    n->gamma = graph_multiply(g, graph_stop_gradient(g, ratio), n->gamma);
+
+    move_towards(g, n->renorm_mean, mean, n->renorm_momentum);
+    move_towards(g, n->renorm_deviation, deviation, n->renorm_momentum);
+    Value *moving = move_towards(g, n->deviation, deviation, n->momentum);
+    Value *square = graph_shift(g, graph_multiply(g, moving, moving), -n->epsilon);
+    graph_assign(g, n->variance, graph_relu(g, square, INFINITY));
+}
+
+/* Training mode, for what `graph_batch_norm` does not do: a mask, or renorm. */
+static Value *normalize_in_parts(Graph *g, BatchNorm *n, Value *x, Value *mask) {
+    Value *mean = channel_mean(g, x, mask);
+    x = graph_subtract(g, x, mean);
+    Value *variance = channel_mean(g, graph_multiply(g, x, x), mask);
+    move_towards(g, n->mean, mean, n->momentum);
+    if (n->deviation)
+        renormalize(g, n, mean, variance);
+    else
+        move_towards(g, n->variance, variance, n->momentum);
+    Value *scale = graph_multiply(g, n->gamma, inverse_deviation(g, variance, n->epsilon));
+    return graph_add(g, graph_multiply(g, x, scale), n->beta);
 }
 
 static Value *batch_normalization(Call *c) {
@@ -52,38 +121,31 @@ static Value *batch_normalization(Call *c) {
     Value *x = layer_input(c, 2, MAX_RANK, &shape);
     const int axis = config_axis(g, c->config, "axis", -1, shape.rank), last = shape.rank - 1;
     if (axis == 0) graph_fail(g, "the batch axis cannot be the axis of the features");
-    const double momentum = config_number(c->config, "momentum", 0.99, 0, 1);
-    const double epsilon = config_number(c->config, "epsilon", 1e-3, 0, INFINITY);
+    BatchNorm n = {.momentum = config_number(c->config, "momentum", 0.99, 0, 1)};
+    n.epsilon = config_number(c->config, "epsilon", 1e-3, 0, INFINITY);
     config_bool(c->config, "synchronized", false); /* one process sees the whole batch */
-    config_refuse(c->config, "renorm");
-    config_take(c->config, "renorm_clipping");
-    config_take(c->config, "renorm_momentum");
 
     const Shape channels = SHAPE(shape.dims[axis]);
-    Value *gamma = optional_weight(c, "scale", "gamma", channels, true);
-    Value *beta = optional_weight(c, "center", "beta", channels, false);
-    const Variable *mean = layer_statistic(c, "moving_mean", channels, "zeros");
-    const Variable *variance = layer_statistic(c, "moving_variance", channels, "ones");
-    if (!mean || !variance) return NULL;
+    n.gamma = optional_weight(c, "scale", "gamma", channels, true);
+    n.beta = optional_weight(c, "center", "beta", channels, false);
+    n.mean = layer_statistic(c, "moving_mean", channels, "zeros");
+    n.variance = layer_statistic(c, "moving_variance", channels, "ones");
+    read_renorm(c, &n, channels);
+    if (!n.mean || !n.variance) return NULL;
 
     x = move_axis(g, x, axis, last);
-    if (c->training && c->trainable && c->mask) {
-        Value *mask = move_axis(g, mask_expand(g, c->mask, shape.rank), axis, last);
-        Value *batch_mean = masked_mean(g, x, mask);
-        x = graph_subtract(g, x, batch_mean);
-        Value *batch_variance = masked_mean(g, graph_multiply(g, x, x), mask);
-        Value *scale = graph_multiply(g, gamma, inverse_deviation(g, batch_variance, epsilon));
-        x = graph_add(g, graph_multiply(g, x, scale), beta);
-        move_towards(g, mean, batch_mean, momentum);
-        move_towards(g, variance, batch_variance, momentum);
-    } else if (c->training && c->trainable) {
-        x = graph_batch_norm(g, x, gamma, beta, mean, variance, epsilon, momentum);
-    } else {
+    if (!c->training || !c->trainable) {
         Value *deviation =
-            graph_map1(g, FN_SQRT, graph_shift(g, graph_variable(g, variance), epsilon));
-        Value *scale = graph_divide(g, gamma, deviation);
-        Value *shift = graph_subtract(g, beta, graph_multiply(g, graph_variable(g, mean), scale));
+            graph_map1(g, FN_SQRT, graph_shift(g, graph_variable(g, n.variance), n.epsilon));
+        Value *scale = graph_divide(g, n.gamma, deviation);
+        Value *shift =
+            graph_subtract(g, n.beta, graph_multiply(g, graph_variable(g, n.mean), scale));
         x = graph_add(g, graph_multiply(g, x, scale), shift);
+    } else if (c->mask || n.deviation) {
+        x = normalize_in_parts(g, &n, x,
+                               move_axis(g, mask_expand(g, c->mask, shape.rank), axis, last));
+    } else {
+        x = graph_batch_norm(g, x, n.gamma, n.beta, n.mean, n.variance, n.epsilon, n.momentum);
     }
     return move_axis(g, x, last, axis);
 }

@@ -150,6 +150,8 @@ CASES = {
         L.BatchNormalization(center=False, gamma_regularizer="l2"),
         L.BatchNormalization(scale=False),
         L.BatchNormalization(trainable=False),
+        L.BatchNormalization(renorm=True, renorm_momentum=0.5, momentum=0.8),
+        L.BatchNormalization(renorm=True, renorm_clipping={"rmin": 0.9, "rmax": 1, "dmax": 0.05}),
         [L.Conv2D(4, 1, use_bias=False), L.BatchNormalization(momentum=0.8), L.ReLU(1.5)],
         [L.Flatten(), L.BatchNormalization(center=False, scale=False, epsilon=0.5)],
     ],

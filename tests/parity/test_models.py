@@ -79,6 +79,28 @@ def frozen_in_part():
     return model, random_like(model.inputs[0])
 
 
+def lists_with_a_nested_model_of_dicts():
+    p, q = keras.Input((3,), name="p"), keras.Input((2,), name="q")
+    joined = L.Concatenate()([q, p])
+    inner = keras.Model({"q": q, "p": p}, {"two": L.Dense(2)(joined), "one": L.Dense(1)(joined)})
+    inputs = [keras.Input((2,)), keras.Input((3,))]
+    both = inner({"q": inputs[0], "p": inputs[1]})
+    model = keras.Model(inputs, [L.Dense(3)(both["two"]), L.Dense(2)(both["one"])])
+    model.compile(momentum(), ["mae", "mse"], loss_weights=[0.5, 2.0], metrics=[["mse"], ["mae"]])
+    return model, None
+
+
+def thawed_within_a_frozen_model():
+    deep = keras.Sequential([block(), block()])
+    inputs = keras.Input((3,))
+    model = keras.Model(inputs, L.Dense(2)(deep(inputs)))
+    model.trainable = False
+    deep.layers[1].layers[1].trainable = True
+    model.layers[-1].trainable = True
+    model.compile(momentum(), "mse")
+    return model, None
+
+
 def an_output_without_a_loss():
     inputs = keras.Input((3,))
     model = keras.Model(inputs, [L.Dense(2)(inputs), L.Dense(2)(inputs)])
@@ -99,7 +121,9 @@ def sizes_from_the_data():
     [
         dicts_of_inputs_and_outputs,
         shared_and_nested,
+        lists_with_a_nested_model_of_dicts,
         frozen_in_part,
+        thawed_within_a_frozen_model,
         an_output_without_a_loss,
         sizes_from_the_data,
     ],
@@ -110,6 +134,16 @@ def test_models_train_as_in_keras(client, build):
     unsettle(model)
     outputs = model.outputs[0] if isinstance(model, keras.Sequential) else model.output
     assert_parity(client, model, x, random_like(outputs, seed=1))
+
+
+def test_an_open_size_may_differ_between_training_and_validation(client):
+    model = keras.Sequential([keras.Input((None, 2)), L.TimeDistributed(L.Dense(3))])
+    model.compile(momentum(), "mse")
+    train, held_out = ((normal(4, steps, 2), normal(4, steps, 3)) for steps in (5, 7))
+    options = {"validation_data": held_out, "shuffle": False}
+    _, history, returned = fit_on_server(client, model, *train, **options)
+    assert_all_close(history, model.fit(*train, verbose=0, **options).history, "log")
+    assert returned.input_shape == (None, None, 2)
 
 
 def test_a_layer_shared_with_a_nested_model(client, tmp_path):

@@ -37,7 +37,7 @@ def test_all_problems_are_listed_at_once(client, first):
         *first,
         layer("Conv2D", name="a", filters=0, kernel_size=[3], padding="full", colour="red"),
         layer("Wormhole", name="b"),
-        layer("BatchNormalization", name="c", renorm=True, dtype="mixed_float16"),
+        layer("BatchNormalization", name="c", momentum=2, dtype="mixed_float16"),
         layer("Dense", name="d", activation="zigzag", kernel_initializer=layer("HeNormal", a=1)),
         {**layer("Dropout", name="e", rate=2), "seed": 1},
         optimizer=layer("Adam", beta_3=0.5),
@@ -54,7 +54,7 @@ def test_all_problems_are_listed_at_once(client, first):
         ("a", "padding"),
         ("b", "class_name"),
         ("c", "dtype"),
-        ("c", "renorm"),
+        ("c", "momentum"),
         ("d", "activation"),
         ("d", "kernel_initializer.a"),
         ("d", "units"),
@@ -243,6 +243,34 @@ def varied_config():
     return json.loads(model.to_json())
 
 
+def rarer_config():
+    chain = [
+        layer("Normalization", axis=[3], mean=[0, 1], variance=[1, 2]),
+        layer("Conv2DTranspose", filters=2, kernel_size=[2, 1], strides=2, output_padding=[0, 1]),
+        layer("SeparableConv2D", filters=4, kernel_size=2, dilation_rate=2, depth_multiplier=2),
+        layer("UpSampling2D", size=[2, 1], interpolation="bicubic"),
+        layer("Cropping2D", cropping=[[0, 1], 1]),
+        layer("PReLU", shared_axes=[1], alpha_constraint=layer("UnitNorm", axis=[0])),
+        layer("AdaptiveMaxPooling2D", output_size=[3, 2]),
+        layer("GroupNormalization", groups=2, axis=3),
+        layer("LayerNormalization", axis=[1, -1]),
+        layer("TimeDistributed", layer=layer("BatchNormalization", renorm=True)),
+        layer("Permute", dims=[2, 1, 3]),
+        layer("Discretization", bin_boundaries=[0, 1]),
+        layer("CategoryEncoding", num_tokens=3, output_mode="count"),
+        layer(
+            "Dense", units=2, kernel_initializer=layer("HeNormal", input_axes=[0], output_axes=[1])
+        ),
+    ]
+    layers = [
+        layer("InputLayer", name="x", shape=[4, 4, 2]),
+        {**sequential(*chain), "name": "a", "inbound_nodes": ["x"]},
+        layer("Concatenate", ["a", "a"], name="b", axis=1),
+        layer("Dot", ["a", "b"], name="c", axes=[2, 2]),
+    ]
+    return functional(layers, "x", "c", **TRAINING)
+
+
 def slots(node):
     """Every (container, key) within JSON."""
     if isinstance(node, dict | list):
@@ -254,8 +282,10 @@ def slots(node):
 ODD_VALUES = [None, True, -1, 0, 1, 9, 2**31 - 1, 2**62, 0.5, "", "é" * 999, [], [0], [[]], {}]
 
 
-def test_no_damage_to_a_config_harms_the_server(client, request):
-    original = varied_config()
+@pytest.mark.parametrize("build", [varied_config, rarer_config])
+def test_no_damage_to_a_config_harms_the_server(client, request, build):
+    original = build()
+    assert client.check(original) == []
     count = len(list(slots(original)))
     index = st.integers(0, count - 1)
     examples = 5000 if request.config.getoption("--full") else 300
