@@ -68,6 +68,30 @@ static Value *alpha_dropout(Call *c) {
     return graph_shift(c->g, graph_scale(c->g, x, scale), -scale * lowest * rate);
 }
 
+/* Normal draws, by the method of Box and Muller. */
+static Value *noise(Call *c, Shape shape, double deviation) {
+    Graph *g = c->g;
+    const uint32_t salt = layer_salt(c);
+    if (deviation == 0) return graph_scalar(g, 0);
+    Value *logarithm = graph_map1(g, FN_LOG, graph_random_uniform(g, shape, salt));
+    Value *radius = graph_map1(g, FN_SQRT, graph_scale(g, logarithm, -2 * deviation * deviation));
+    Value *angle = graph_scale(g, graph_random_uniform(g, shape, salt), M_PI);
+    return graph_multiply(g, radius, graph_map1(g, FN_COS, angle));
+}
+
+static Value *gaussian_noise(Call *c) {
+    Shape shape;
+    Value *x = layer_input(c, 0, MAX_RANK, &shape);
+    return graph_add(c->g, x, noise(c, shape, read_strength(c, "stddev")));
+}
+
+static Value *gaussian_dropout(Call *c) {
+    Shape shape;
+    Value *x = layer_input(c, 0, MAX_RANK, &shape);
+    const double rate = read_partial_rate(c);
+    return graph_multiply(c->g, x, graph_shift(c->g, noise(c, shape, sqrt(rate / (1 - rate))), 1));
+}
+
 static Value *activity_regularization(Call *c) {
     Shape shape;
     Value *x = layer_input(c, 1, MAX_RANK, &shape);
@@ -83,6 +107,8 @@ static const LayerClass classes[] = {
     {"SpatialDropout2D", spatial_dropout, LAYER_KEEPS_MASK | LAYER_LACKS_TRAINABLE, 2},
     {"SpatialDropout3D", spatial_dropout, LAYER_KEEPS_MASK | LAYER_LACKS_TRAINABLE, 3},
     {"AlphaDropout", alpha_dropout, LAYER_KEEPS_MASK, 0},
+    {"GaussianNoise", gaussian_noise, LAYER_KEEPS_MASK, 0},
+    {"GaussianDropout", gaussian_dropout, LAYER_KEEPS_MASK, 0},
     {"ActivityRegularization", activity_regularization, LAYER_KEEPS_MASK, 0},
 };
 

@@ -207,6 +207,7 @@ CASES = {
         L.Permute((3, 1, 2)),
         [L.Flatten(), L.RepeatVector(3)],
         [L.Dropout(0), L.SpatialDropout2D(0), L.AlphaDropout(0)],
+        [L.GaussianNoise(0), L.GaussianDropout(0)],
     ],
 }
 

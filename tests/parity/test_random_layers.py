@@ -47,6 +47,18 @@ def test_spatial_dropout_drops_whole_channels(client, dropout, shape, space):
     assert (factors == 0).mean() == pytest.approx(0.25, abs=0.04)
 
 
+@pytest.mark.parametrize("noise", [L.GaussianNoise(0.4), L.GaussianDropout(0.3)])
+def test_gaussian_layers_draw_as_keras_does(client, noise):
+    keras.utils.set_random_seed(1)
+    ours = dropout_factors(client, noise, (300, 100))
+    theirs = np.asarray(noise(np.ones((300, 100)), training=True))
+    levels = [0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99]
+    # The outer quantiles of 30,000 normal draws have a standard error of 0.022 deviations.
+    error = np.abs(np.quantile(ours, levels) - np.quantile(theirs, levels))
+    assert error.max() <= 0.15 * theirs.std()
+    assert abs(np.corrcoef(ours[:, 1:].flat, ours[:, :-1].flat)[0, 1]) < 0.03
+
+
 def test_alpha_dropout_gives_the_two_values_of_keras(client):
     dropout = L.AlphaDropout(0.2, noise_shape=(None, 1, 10_000))
     ours = dropout_factors(client, dropout, (2, 10_000))
@@ -63,7 +75,7 @@ def test_time_distributed_draws_anew_for_each_step(client, noise_shape):
 
 
 def test_all_are_off_outside_training(client):
-    kinds = ["Dropout", "SpatialDropout1D", "AlphaDropout"]
-    model = sequential(*(layer(k, rate=0.5) for k in kinds))
+    kinds = ["Dropout", "SpatialDropout1D", "AlphaDropout", "GaussianDropout"]
+    model = sequential(*(layer(k, rate=0.5) for k in kinds), layer("GaussianNoise", stddev=1))
     x = normal(5, 8, 2)
     np.testing.assert_array_equal(client.predict(model, x, verbose=0), x)
