@@ -62,22 +62,23 @@ install_with_rattler() {
     rm -rf "$scratch"
     find_pip "$scratch"
     "${pip[@]}" install --quiet --only-binary :all: --target "$scratch/lib" 'py-rattler==0.30.*'
-    PYTHONPATH=$scratch/lib python3 tools/install_with_rattler.py environment.yml "$1" "$scratch"
+    PYTHONPATH=$scratch/lib python3 tools/install_with_rattler.py "$2" "$1" "$scratch"
     rm -rf "$scratch"
 }
 
+# install_conda DIRECTORY ENVIRONMENT_FILE
 install_conda() {
-    echo "Installing the toolchain and libraries in $1"
+    echo "Installing $2 in $1"
     if command -v micromamba >/dev/null; then
-        micromamba create --yes --quiet --prefix "$1" --file environment.yml
+        micromamba create --yes --quiet --prefix "$1" --file "$2"
     elif command -v mamba >/dev/null; then
         # Some versions of `env create` lack --yes, and others ask without it.
         CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
-            mamba env create --quiet --prefix "$1" --file environment.yml
+            mamba env create --quiet --prefix "$1" --file "$2"
     elif command -v conda >/dev/null; then
-        CONDA_ALWAYS_YES=true conda env create --quiet --prefix "$1" --file environment.yml
+        CONDA_ALWAYS_YES=true conda env create --quiet --prefix "$1" --file "$2"
     else
-        install_with_rattler "$1"
+        install_with_rattler "$1" "$2"
     fi
 }
 
@@ -90,7 +91,7 @@ install_venv() {
 # Puts the compiler, libraries and linters of environment.yml on PATH, and sets $toolchain.
 use_toolchain() {
     toolchain=$cache/toolchain-$(digest environment.yml)
-    once "$toolchain" install_conda "$toolchain"
+    once "$toolchain" install_conda "$toolchain" environment.yml
     export PATH=$toolchain/bin:$PATH
 }
 
@@ -100,6 +101,14 @@ use_python() {
     venv=$cache/python-$(digest environment.yml "$1")
     once "$venv" install_venv "$venv" "$1"
     export PATH=$venv/bin:$PATH
+}
+
+# Exports $PYTORCH_PYTHON, the Python of the benchmark's PyTorch peer.
+use_pytorch() {
+    local prefix
+    prefix=$cache/pytorch-$(digest tests/bench/pytorch.yml)
+    once "$prefix" install_conda "$prefix" tests/bench/pytorch.yml
+    export PYTORCH_PYTHON=$prefix/bin/python
 }
 
 # Sets $fashion_mnist to a directory with the four files of Debian's dataset-fashion-mnist.

@@ -29,8 +29,9 @@ class Contender:
         self.trial = 0.0  # Seconds for an epoch.
         self.step_ms: list[float] = []
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        program = Path(__file__).with_name("trainers.py")
         self._process = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("trainers.py"), trainer, setting, workload],
+            [TRAINERS[trainer].python, program, trainer, setting, workload],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -97,7 +98,8 @@ def find_best(trainer: str, workload: str, cleanup: ExitStack) -> Contender:
 def compare(workload: str, rounds: int, epochs: int) -> list[list[str]]:
     print(f"{workload}: finding the best settings", file=sys.stderr)
     with ExitStack() as cleanup:
-        contenders = [find_best(trainer, workload, cleanup) for trainer in TRAINERS]
+        able = [name for name, trainer in TRAINERS.items() if workload in trainer.workloads]
+        contenders = [find_best(trainer, workload, cleanup) for trainer in able]
         print(f"{workload}: {rounds} alternating rounds", file=sys.stderr)
         for _, contender in itertools.product(range(rounds), contenders):
             contender.run_round(epochs)

@@ -14,11 +14,12 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch_models import TORCH_MODELS
 from workloads import WORKLOADS, Workload
 
 Setting = dict[str, Any]
@@ -74,11 +75,42 @@ def train_keras(work: Workload, setting: Setting, rounds: Iterable[int], report:
         work.model.fit(work.x, work.y, work.batch_size, rest, verbose=0, callbacks=[on_epoch])
 
 
+def train_torch(work: Workload, setting: Setting, rounds: Iterable[int], report: Report) -> None:
+    """The loop that a PyTorch user writes, with the data in memory and no accuracy."""
+    import torch
+
+    model, x, y = TORCH_MODELS[work.name](torch.nn), torch.tensor(work.x), torch.tensor(work.y)
+    weights = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim > 1)
+    matrices = [w for w in work.model.weights if w.ndim > 1 and w.name != "bias"]
+    assert weights == sum(w.value.numel() for w in matrices), "the two models differ"
+    if x.ndim == 4:
+        x, model = x.permute(0, 3, 1, 2), model.to(memory_format=torch.channels_last)
+    if work.loss == "binary_crossentropy":
+        loss, y = torch.nn.BCEWithLogitsLoss(), y.reshape(-1, 1)
+    else:
+        loss, y = torch.nn.CrossEntropyLoss(), y if y.is_floating_point() else y.long()
+    optimizer = torch.optim.Adam(model.parameters(), **setting)
+    report("ready", work.steps)
+    steps = itertools.count()
+    for epochs in rounds:
+        began = time.perf_counter()
+        for _ in range(epochs):
+            for rows in torch.randperm(len(x)).split(work.batch_size):
+                optimizer.zero_grad()
+                loss(model(x[rows]), y[rows]).backward()
+                optimizer.step()
+                if next(steps) == 0:
+                    report("first_step", time.perf_counter() - began)
+            report("epoch_end", time.perf_counter())
+
+
 @dataclass(frozen=True)
 class Trainer:
     train: Callable[[Workload, Setting, Iterable[int], Report], None]
     keras_backend: str  # Builds the model, whoever trains it.
     settings: dict[str, Setting]
+    python: str = sys.executable
+    workloads: Container[str] = tuple(WORKLOADS)
 
 
 def _keras_settings(*xla: bool) -> dict[str, Setting]:
@@ -97,6 +129,13 @@ TRAINERS = {
     # Without XLA, JAX dispatches each operation from Python, which never wins.
     "Keras on JAX": Trainer(train_keras, "jax", _keras_settings(True)),
     "Keras on TensorFlow": Trainer(train_keras, "tensorflow", _keras_settings(False, True)),
+    "PyTorch": Trainer(
+        train_torch,
+        "torch",
+        {"eager, fused Adam": {"fused": True}, "eager": {}},
+        python=os.environ.get("PYTORCH_PYTHON", sys.executable),
+        workloads=TORCH_MODELS,
+    ),
 }
 
 
@@ -109,9 +148,9 @@ def main(name: str, setting: str, workload: str) -> None:
     def report(what: str, value: float) -> None:
         print(json.dumps([what, value]), file=reports, flush=True)
 
-    trainer.train(
-        WORKLOADS[workload](keras), trainer.settings[setting], map(int, sys.stdin), report
-    )
+    work = WORKLOADS[workload](keras)
+    work.name = workload
+    trainer.train(work, trainer.settings[setting], map(int, sys.stdin), report)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ class Workload:
     y: NDArray[Any]
     batch_size: int
     loss: str = "sparse_categorical_crossentropy"
+    name: str = ""  # Its key in WORKLOADS, which trainers.py fills in.
 
     @property
     def steps(self) -> int:
@@ -61,8 +62,20 @@ def mobilenet(keras: Any) -> Workload:
     return Workload(model, x, one_hot, batch_size=1, loss="categorical_crossentropy")
 
 
+def _text(keras: Any, recurrent: Any) -> Workload:
+    """Sentiment classification at the sizes of Keras's IMDB example."""
+    layers, rows, length, words = keras.layers, 32 * 32, 80, 20_000
+    stack = [layers.Embedding(words, 128), recurrent(128), layers.Dense(1, "sigmoid")]
+    model = keras.Sequential([keras.Input((length,), dtype="int32"), *stack])
+    random = np.random.default_rng(0)
+    x, y = random.integers(0, words, (rows, length), np.int32), random.integers(0, 2, (rows, 1))
+    return Workload(model, x, y.astype(np.float32), batch_size=32, loss="binary_crossentropy")
+
+
 WORKLOADS: dict[str, Callable[[Any], Workload]] = {
     "mlp": mlp,
     "convnet": convnet,
     "mobilenet": mobilenet,
+    "lstm": lambda keras: _text(keras, keras.layers.LSTM),
+    "gru": lambda keras: _text(keras, keras.layers.GRU),
 }
