@@ -1,0 +1,86 @@
+"""A recurrent kernel is packed once for each update. These look for a copy that went stale.
+
+The oracle is a chain of jobs of one step each, since a job of one step has no earlier copy to use.
+"""
+
+import keras
+import numpy as np
+import pytest
+
+from parity import OTHER_CLIENTS, assert_all_close, fit_on_server, load_strictly, normal
+
+BATCH, BATCHES = 8, 5
+X, Y = normal(BATCH * BATCHES, 4, 32), normal(BATCH * BATCHES, 32)
+HELD_OUT = (normal(BATCH, 4, 32), normal(BATCH, 32))
+IN_ORDER = {"batch_size": BATCH, "shuffle": False, "threads": 1}
+
+
+def build(dtype="float32", rate=0.5):
+    keras.utils.set_random_seed(0)
+    stack = [
+        keras.layers.LSTM(32, return_sequences=True, dtype=dtype),
+        keras.layers.SimpleRNN(32, return_sequences=True, dtype=dtype, trainable=False),
+        keras.layers.GRU(32, dtype=dtype),
+    ]
+    model = keras.Sequential([keras.Input(X.shape[1:]), *stack])
+    model.compile(keras.optimizers.SGD(rate), "mse")
+    return model
+
+
+def weights_of(job, tmp_path):
+    return load_strictly(job.download(tmp_path / "result.keras")).get_weights()
+
+
+def assert_identical(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request, client):
+    if request.param == "cuda":
+        request.getfixturevalue("cuda_sim")
+    return OTHER_CLIENTS.get(request.param, client)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
+def test_unrolled_steps_and_validation_see_each_update(device, dtype, tmp_path):
+    model = build(dtype)
+    unrolled = {"steps_per_execution": 4, "unrolled_steps_per_execution": 4}
+    _, history, returned = fit_on_server(
+        device, model, X, Y, epochs=2, validation_data=HELD_OUT, **unrolled, **IN_ORDER
+    )
+
+    latest, scores = tmp_path / "first.keras", []
+    model.save(latest)
+    for _ in range(2):
+        for rows in np.split(np.arange(len(X)), BATCHES):
+            latest = device.submit(latest, X[rows], Y[rows], verbose=0, **IN_ORDER)
+            latest.wait()
+        scores.append(device.evaluate(latest, *HELD_OUT, threads=1, verbose=0))
+    assert_identical(returned.get_weights(), weights_of(latest, tmp_path))
+    assert history["val_loss"] == scores
+    assert scores[0] != scores[1]
+
+
+def test_a_prediction_uses_its_own_weights_and_not_those_of_its_plan(device):
+    model = build()
+    for _ in range(2):
+        assert_all_close(device.predict(model, X, verbose=0), model.predict_on_batch(X), "output")
+        model.set_weights([-weight for weight in model.get_weights()])
+
+
+@pytest.mark.full
+def test_a_restart_changes_no_bit(start_server, tmp_path):
+    server, model = start_server(), build(rate=0.05)
+    x, y = np.tile(X, (200, 1, 1)), np.tile(Y, (200, 1))  # Long enough to be interrupted.
+    options = {"epochs": 40, "validation_data": HELD_OUT, "seed": 1, **IN_ORDER}
+    _, history, returned = fit_on_server(server.client, model, x, y, **options)
+    model.save(tmp_path / "first.keras")
+    job = server.client.submit(tmp_path / "first.keras", x, y, verbose=0, **options)
+    next(event for event in job.events() if event.kind == "epoch" and event.epoch >= 1)
+    server.stop()
+    job = server.start().client.job(job.id)
+    assert job.wait(verbose=0).history == history
+    assert [event.state for event in job.events() if event.kind == "state"].count("running") > 1
+    assert_identical(weights_of(job, tmp_path), returned.get_weights())
