@@ -40,10 +40,19 @@ def _text(nn: Any, recurrent: Any) -> Any:
     return nn.Sequential(table, recurrent(128, 128, batch_first=True), last_step, nn.Linear(128, 1))
 
 
+def _bag(nn: Any, sparse: bool) -> Any:
+    mean = nn.Module()
+    mean.forward = lambda rows: rows.mean(1)
+    table = nn.Embedding(1_000_000, 64, sparse=sparse)
+    return nn.Sequential(table, mean, nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
+
+
 TORCH_MODELS: dict[str, Callable[[Any], Any]] = {
     "mlp": mlp,
     "convnet": convnet,
     "mobilenet": mobilenet,
     "lstm": lambda nn: _text(nn, nn.LSTM),
     "gru": lambda nn: _text(nn, nn.GRU),
+    "embedding": lambda nn: _bag(nn, sparse=False),
+    "sparse-embedding": lambda nn: _bag(nn, sparse=True),
 }

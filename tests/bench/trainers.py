@@ -39,7 +39,9 @@ def train_fitd(work: Workload, setting: Setting, rounds: Iterable[int], report: 
         report("ready", work.steps)
         for number, epochs in enumerate(rounds):
             began, waiting = time.perf_counter(), number == 0
-            job = server.client.submit(model, data, batch_size=work.batch_size, epochs=epochs)
+            job = server.client.submit(
+                model, data, None, work.batch_size, epochs, sparse_adam=work.sparse_adam
+            )
             ends = []
             for event in job.events():
                 if waiting and event.kind in ("batch", "epoch"):
@@ -89,16 +91,19 @@ def train_torch(work: Workload, setting: Setting, rounds: Iterable[int], report:
         loss, y = torch.nn.BCEWithLogitsLoss(), y.reshape(-1, 1)
     else:
         loss, y = torch.nn.CrossEntropyLoss(), y if y.is_floating_point() else y.long()
-    optimizer = torch.optim.Adam(model.parameters(), **setting)
+    parameters = list(model.parameters())
+    optimizers = [torch.optim.SparseAdam([parameters.pop(0)])] if work.sparse_adam else []
+    optimizers.append(torch.optim.Adam(parameters, **setting))
     report("ready", work.steps)
     steps = itertools.count()
     for epochs in rounds:
         began = time.perf_counter()
         for _ in range(epochs):
             for rows in torch.randperm(len(x)).split(work.batch_size):
-                optimizer.zero_grad()
+                model.zero_grad()
                 loss(model(x[rows]), y[rows]).backward()
-                optimizer.step()
+                for optimizer in optimizers:
+                    optimizer.step()
                 if next(steps) == 0:
                     report("first_step", time.perf_counter() - began)
             report("epoch_end", time.perf_counter())
@@ -124,11 +129,15 @@ def _keras_settings(*xla: bool) -> dict[str, Setting]:
     }
 
 
+_DENSE = [name for name in WORKLOADS if name != "sparse-embedding"]  # Keras has no sparse Adam.
+
 TRAINERS = {
     "fitd": Trainer(train_fitd, "jax", {"defaults": {}}),
     # Without XLA, JAX dispatches each operation from Python, which never wins.
-    "Keras on JAX": Trainer(train_keras, "jax", _keras_settings(True)),
-    "Keras on TensorFlow": Trainer(train_keras, "tensorflow", _keras_settings(False, True)),
+    "Keras on JAX": Trainer(train_keras, "jax", _keras_settings(True), workloads=_DENSE),
+    "Keras on TensorFlow": Trainer(
+        train_keras, "tensorflow", _keras_settings(False, True), workloads=_DENSE
+    ),
     "PyTorch": Trainer(
         train_torch,
         "torch",

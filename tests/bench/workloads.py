@@ -18,11 +18,12 @@ class Workload:
     y: NDArray[Any]
     batch_size: int
     loss: str = "sparse_categorical_crossentropy"
+    sparse_adam: bool = False
     name: str = ""  # Its key in WORKLOADS, which trainers.py fills in.
 
     @property
     def steps(self) -> int:
-        """In an epoch. A multiple of 32, so that no peer meets a partial execution."""
+        """In an epoch. Where steps are short, a multiple of the peers' 32 per execution."""
         return len(self.x) // self.batch_size
 
     def compile(self, **settings: Any) -> None:
@@ -72,10 +73,23 @@ def _text(keras: Any, recurrent: Any) -> Workload:
     return Workload(model, x, y.astype(np.float32), batch_size=32, loss="binary_crossentropy")
 
 
+def embedding(keras: Any, sparse_adam: bool = False) -> Workload:
+    """A table of a million rows, of which a step uses 0.5%."""
+    layers, rows, length, words = keras.layers, 16 * 256, 20, 1_000_000
+    stack = [keras.Input((length,), dtype="int32"), layers.Embedding(words, 64)]
+    stack += [layers.GlobalAveragePooling1D(), layers.Dense(64, "relu"), layers.Dense(1, "sigmoid")]
+    random = np.random.default_rng(0)
+    x, y = random.integers(0, words, (rows, length), np.int32), random.integers(0, 2, (rows, 1))
+    model = keras.Sequential(stack)
+    return Workload(model, x, y.astype(np.float32), 256, "binary_crossentropy", sparse_adam)
+
+
 WORKLOADS: dict[str, Callable[[Any], Workload]] = {
     "mlp": mlp,
     "convnet": convnet,
     "mobilenet": mobilenet,
     "lstm": lambda keras: _text(keras, keras.layers.LSTM),
     "gru": lambda keras: _text(keras, keras.layers.GRU),
+    "embedding": embedding,
+    "sparse-embedding": lambda keras: embedding(keras, sparse_adam=True),
 }
