@@ -199,9 +199,9 @@ done:
 
 /* Receiving */
 
-static Status start_upload(RpcCall *call, const Fitd__V1__UploadDatasetRequest *request) {
+static Status start_upload(RpcCall *call, const Fitd__V1__UploadDatasetRequest *request,
+                           DatasetUpload *upload) {
     Status status = OK;
-    DatasetUpload *upload = rpc_state(call);
     const Intake *intake = &upload->intake;
     const Files *files = store_files(services_of(call)->store);
     const int64_t offset = request->offset;
@@ -223,7 +223,7 @@ static Status receive_chunk(RpcCall *call, const void *message) {
     const Fitd__V1__UploadDatasetRequest *request = message;
     DatasetUpload *upload = rpc_state(call);
     if (!upload->partial)
-        TRY(start_upload(call, request));
+        TRY(start_upload(call, request, upload));
     else if (request->header || request->temporary > upload->temporary || *request->sha256 ||
              request->offset)
         return INVALID(

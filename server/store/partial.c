@@ -71,11 +71,11 @@ void partials_expire(const Files *files, int64_t seconds) {
     DIR *listing = opendir(files_incoming_path(files, "").text);
     if (!listing) return;
     for (const struct dirent *entry; (entry = readdir(listing));) {
+        const Path path = files_incoming_path(files, entry->d_name);
         struct stat about;
-        if (strncmp(entry->d_name, PREFIX, strlen(PREFIX)) == 0 &&
-            fstatat(dirfd(listing), entry->d_name, &about, 0) == 0 &&
+        if (strncmp(entry->d_name, PREFIX, strlen(PREFIX)) == 0 && stat(path.text, &about) == 0 &&
             about.st_mtime < time(NULL) - seconds)
-            unlinkat(dirfd(listing), entry->d_name, 0);
+            unlink(path.text);
     }
     closedir(listing);
 }

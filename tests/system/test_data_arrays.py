@@ -19,7 +19,7 @@ Y = np.arange(7)
 
 @pytest.mark.parametrize("order", "CF")
 def test_every_numeric_dtype_in_either_byte_order(client, order):
-    for code in "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 g".split():
+    for code in "?bBhHiIlLefdg":
         for byte_order in "<>":
             x = X.astype(byte_order + code, order=order)
             data = client.upload(written(np.save, x))

@@ -79,11 +79,11 @@ def offsets(monkeypatch):
 def test_the_client_resumes_by_itself(start_server, offsets, monkeypatch):
     server = start_server()
     x, in_chunks = np.arange(MIB), _dataset._in_chunks
+    incoming = server.data_dir / "incoming"
 
     def breaking(pieces, skip):
         for i, chunk in enumerate(in_chunks(pieces, skip)):
             if i == 3 and len(offsets) == 1:
-                incoming = server.data_dir / "incoming"
                 wire.eventually(
                     lambda: sum(p.stat().st_size for p in incoming.iterdir()) == 3 * MIB
                 )

@@ -46,9 +46,10 @@ def is_endless(source: Any) -> bool:
 
 def _items(source: Any) -> Iterator[Any]:
     if not is_py_dataset(source):
-        return iter(source)
+        yield from source
+        return
     count = source.num_batches
-    return (source[i] for i in (itertools.count() if count is None else range(count)))
+    yield from (source[i] for i in (itertools.count() if count is None else range(count)))
 
 
 def _layout(batch: Batch) -> list[str]:

@@ -48,10 +48,12 @@ def _labels(outputs: list[Array], names: list[str]) -> Array:
             f"the model has no single output with a unit for each of {len(names)} classes"
         )
     if scores.shape[1] > 1:
-        return np.array(names)[scores[:, : len(names)].argmax(axis=1)]
-    if scores.min() < 0 or scores.max() > 1:
+        numbers = scores[:, : len(names)].argmax(axis=1)
+    elif scores.min() < 0 or scores.max() > 1:
         raise invalid("the model's output is no probability, so it needs a sigmoid to give labels")
-    return np.array(names)[(scores[:, 0] > 0.5).astype(int) * (len(names) - 1)]
+    else:
+        numbers = (scores[:, 0] > 0.5) * (len(names) - 1)
+    return np.asarray(np.array(names)[numbers])
 
 
 def _wait_or_cancel(job: Job) -> History:

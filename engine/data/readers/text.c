@@ -148,11 +148,12 @@ static void word_map(Word *word, utf8proc_option_t options) {
 }
 
 void word_compose(Word *word) {
-    word_map(word, 0);
+    word_map(word, UTF8PROC_COMPOSE);
 }
 
 Word word_key(const char *word) {
     Word key = text_to_word((Bytes){(const uint8_t *)word, (int64_t)strlen(word)});
+    /* NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the enum is one of flags. */
     word_map(&key, UTF8PROC_COMPAT | UTF8PROC_CASEFOLD | UTF8PROC_IGNORE);
     char *end = key.text;
     for (const char *c = key.text; *c; c++) {
