@@ -328,6 +328,15 @@ static Tensors run_node(Model *model, Lowering *lowering, const Node *node, Tens
     return c.state->failed ? (Tensors){0} : outputs;
 }
 
+static void strip_masks(const Node *node, const Tensor *tensors, Tensors *results) {
+    const LayerClass *layer_class = node->member->layer->layer_class;
+    if (!layer_class || !(layer_class->flags & LAYER_STRIPS_MASKS)) return;
+    for (int k = 0; k < node->source_count; k++) {
+        const Source *source = &node->sources[k];
+        if (tensors[k].value) results[source->node->number].items[source->output].mask = NULL;
+    }
+}
+
 /* Recursion is as deep as models are nested, which has a limit. */
 static Tensor *run_network(Model *model, Lowering *lowering, const Layer *owner,
                            const Tensor *inputs, bool training) {
@@ -351,6 +360,7 @@ static Tensor *run_network(Model *model, Lowering *lowering, const Layer *owner,
         for (int k = 0; k < node->source_count; k++)
             tensors[k] = fetch(lowering, n, results, &node->sources[k]);
         results[node->number] = run_node(model, lowering, node, tensors, training, n->over_time);
+        strip_masks(node, tensors, results);
     }
     for (int i = 0; i < n->output_count; i++)
         outputs[i] = fetch(lowering, n, results, &n->outputs[i]);

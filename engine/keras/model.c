@@ -13,6 +13,31 @@ static bool starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
+/* Python writes Infinity, which is not JSON. Within the model, the greatest double stands for it.
+ */
+static const char python_infinity[] = "Infinity", json_infinity[] = "1.7976931348623157e308";
+
+/* Copies JSON text, with `to` for each `from` outside its strings. `copy` may be NULL, to measure.
+ */
+static size_t copy_replacing(const char *text, const char *from, const char *to, char *copy) {
+    size_t length = 0;
+    for (bool quoted = false; *text;) {
+        const bool found = !quoted && *text == *from && starts_with(text, from);
+        const size_t count = found ? strlen(to) : *text == '\\' && text[1] ? 2 : 1;
+        if (copy) memcpy(copy + length, found ? to : text, count);
+        quoted ^= *text == '"';
+        text += found ? strlen(from) : count;
+        length += count;
+    }
+    return length;
+}
+
+static char *replace_word(Arena *arena, const char *text, const char *from, const char *to) {
+    char *copy = ARENA_NEW(arena, char, copy_replacing(text, from, to, NULL) + 1);
+    if (copy) copy_replacing(text, from, to, copy);
+    return copy;
+}
+
 bool weight_is_of_layers(const char *path) {
     /* A nested model that was once compiled keeps its own optimizer, which no longer counts. */
     return (starts_with(path, "layers/") || starts_with(path, "vars/")) &&
@@ -102,7 +127,11 @@ Status model_create(Archive *archive, const CompileOptions *compile, const Model
     m->problems.arena = &m->arena;
 
     json_error_t error;
-    m->json = json_loads(archive->config, 0, &error);
+    const char *text = archive->config;
+    if (strstr(text, python_infinity))
+        text = replace_word(&m->arena, text, python_infinity, json_infinity);
+    TRY(allocated(text));
+    m->json = json_loads(text, 0, &error);
     if (!m->json)
         TRY(INVALID("the model is not valid JSON: %s, at line %d, column %d", error.text,
                     error.line, error.column));
@@ -242,7 +271,8 @@ static Status export_config(const Model *model, Archive *archive) {
         if (json_array_insert_new(layers, 0, input) != 0) TRY(status_out_of_memory());
     }
     TRY(allocated(text = json_dumps(json, 0)));
-    TRY(allocated(archive->config = arena_copy(&archive->arena, text, strlen(text) + 1)));
+    TRY(allocated(archive->config =
+                      replace_word(&archive->arena, text, json_infinity, python_infinity)));
 done:
     free(text);
     json_decref(json);

@@ -198,6 +198,11 @@ static const ActivationFunction activations[] = {
 
 const Catalog activation_catalog = CATALOG("keras.activations", activations);
 
+Value *activation_apply(Call *c, const char *name, Value *x) {
+    const ActivationFunction *function = catalog_find(&activation_catalog, name);
+    return function->apply(c, x);
+}
+
 /* As in Dense(activation=LeakyReLU(0.1)). Recursion is no deeper than the JSON. */
 static Value *activate_with_layer(Call *c, const char *field, json_t *object,
                                   const LayerClass *layer_class, Value *x) {

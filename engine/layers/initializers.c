@@ -9,6 +9,7 @@ typedef struct Initializer {
     Fill (*read)(const struct Initializer *self, Config *c, Shape shape);
     double scale;
     int mode, distribution;
+    Fans fans;
 } Initializer;
 
 static Fill seeded(Config *c, FillKind kind, double a, double b) {
@@ -65,6 +66,9 @@ static Fill scaled(const Initializer *self, Config *c, Shape shape) {
         json_is_array(config_take(c, "output_axes"))) {
         in = fan_of(c, "input_axes", shape);
         out = fan_of(c, "output_axes", shape);
+    } else if (self->fans.in > 0) {
+        in = self->fans.in;
+        out = self->fans.out;
     }
     const double fan = self->mode == FAN_IN ? in : self->mode == FAN_OUT ? out : (in + out) / 2;
     const double deviation = sqrt(self->scale / fmax(fan, 1));
@@ -103,23 +107,26 @@ static const Initializer initializers[] = {
     {"RandomNormal random_normal normal", normal, .distribution = UNTRUNCATED},
     {"TruncatedNormal truncated_normal", normal, .distribution = TRUNCATED},
     {"VarianceScaling variance_scaling", .read = variance_scaling},
-    {"GlorotUniform glorot_uniform", scaled, 1, FAN_AVERAGE, UNIFORM},
-    {"GlorotNormal glorot_normal", scaled, 1, FAN_AVERAGE, TRUNCATED},
-    {"HeUniform he_uniform", scaled, 2, FAN_IN, UNIFORM},
-    {"HeNormal he_normal", scaled, 2, FAN_IN, TRUNCATED},
-    {"LecunUniform lecun_uniform", scaled, 1, FAN_IN, UNIFORM},
-    {"LecunNormal lecun_normal", scaled, 1, FAN_IN, TRUNCATED},
+    {"GlorotUniform glorot_uniform", scaled, 1, FAN_AVERAGE, .distribution = UNIFORM},
+    {"GlorotNormal glorot_normal", scaled, 1, FAN_AVERAGE, .distribution = TRUNCATED},
+    {"HeUniform he_uniform", scaled, 2, FAN_IN, .distribution = UNIFORM},
+    {"HeNormal he_normal", scaled, 2, FAN_IN, .distribution = TRUNCATED},
+    {"LecunUniform lecun_uniform", scaled, 1, FAN_IN, .distribution = UNIFORM},
+    {"LecunNormal lecun_normal", scaled, 1, FAN_IN, .distribution = TRUNCATED},
     {"Orthogonal orthogonal OrthogonalInitializer", .read = orthogonal},
     {"Identity identity IdentityInitializer", .read = identity},
 };
 
 const Catalog initializer_catalog = CATALOG("keras.initializers", initializers);
 
-Fill initializer_read(Config *c, const char *field, json_t *object, Shape shape, bool needed) {
+Fill initializer_read(Config *c, const char *field, json_t *object, Shape shape, Fans fans,
+                      bool needed) {
     Config inner;
     const Initializer *initializer = config_object(c, field, object, &initializer_catalog, &inner);
     if (!initializer || !needed) return (Fill){0};
-    const Fill fill = initializer->read(initializer, &inner, shape);
+    Initializer chosen = *initializer;
+    chosen.fans = fans;
+    const Fill fill = chosen.read(&chosen, &inner, shape);
     config_finish(&inner);
     return fill;
 }

@@ -69,25 +69,24 @@ void layer_penalize_activity(Call *c, Value *y, Value *penalty) {
             c->config->layer);
 }
 
-static void regularize_activity(Call *c) {
+void layer_regularize_activity(Call *c, Value *y) {
     const char *field = "activity_regularizer";
     json_t *object = config_take(c->config, field);
-    for (int i = 0; object && i < c->output_count; i++) {
-        Value *y = c->outputs[i].value;
-        layer_penalize_activity(c, y, regularizer_apply(c->g, c->config, field, object, y));
-    }
+    if (object) layer_penalize_activity(c, y, regularizer_apply(c->g, c->config, field, object, y));
 }
 
 void layer_lower(Call *c, const LayerClass *layer_class) {
     Problems *problems = c->lowering->problems;
     c->problems_before = problems->total;
+    c->class_name = layer_class->name;
     c->variant = layer_class->variant;
     c->group = "";
     c->mask = layer_class->flags & LAYER_KEEPS_MASK ? layer_input_mask(c) : NULL;
     layer_add_output(c, (Tensor){0});
     if (!c->outputs) return;
 
-    graph_allow_bfloat16(c->g, config_dtype(c->config));
+    graph_allow_bfloat16(c->g,
+                         !(layer_class->flags & LAYER_READS_DTYPE) && config_dtype(c->config));
     Value *y = layer_class->lower(c);
     graph_allow_bfloat16(c->g, false);
     *c->outputs = (Tensor){.value = c->blind ? NULL : y, .mask = c->mask};
@@ -95,7 +94,8 @@ void layer_lower(Call *c, const LayerClass *layer_class) {
         c->outputs->logits = c->activated.logits;
     else if (c->input_count == 1 && y == c->inputs->value)
         c->outputs->logits = c->inputs->logits;
-    regularize_activity(c);
+    for (int i = 0; !(layer_class->flags & LAYER_REGULARIZES_ACTIVITY) && i < c->output_count; i++)
+        layer_regularize_activity(c, c->outputs[i].value);
     lowering_take_error(c->lowering, c->config->layer, "",
                         c->blind || problems->total > c->problems_before);
 
@@ -146,14 +146,18 @@ Given layer_argument(Call *c, int position, const char *name) {
 }
 
 /* Appends the numbers of nested lists, which must have `shape` from `axis` on. */
-static bool read_numbers(const json_t *json, const Shape *shape, int axis, float **end) {
+static bool read_numbers(const json_t *json, const Shape *shape, int axis, DType dtype,
+                         Lane **end) {
     if (axis == shape->rank) {
-        *(*end)++ = json_is_true(json) ? 1 : (float)json_number_value(json);
+        const double number = json_is_true(json) ? 1 : json_number_value(json);
+        const Lane whole = {.i = (int32_t)(json_integer_value(json) + json_is_true(json))};
+        *(*end)++ = dtype == DTYPE_I32 ? whole : (Lane){.f = (float)number};
+        if (dtype == DTYPE_I32 && json_is_real(json)) return false;
         return json_is_number(json) || json_is_boolean(json);
     }
     bool valid = json_array_size(json) == (size_t)shape->dims[axis];
     for (size_t i = 0; valid && i < json_array_size(json); i++)
-        valid = read_numbers(json_array_get(json, i), shape, axis + 1, end);
+        valid = read_numbers(json_array_get(json, i), shape, axis + 1, dtype, end);
     return valid;
 }
 
@@ -166,19 +170,22 @@ static int64_t count_leaves(const json_t *json, int levels) {
 }
 
 Value *layer_constant(Call *c, const char *field, json_t *json) {
+    return layer_typed_constant(c, field, json, DTYPE_F32);
+}
+
+Value *layer_typed_constant(Call *c, const char *field, json_t *json, DType dtype) {
     if (json_has_class(json, "__numpy__") || json_has_class(json, "__tensor__"))
         json = json_object_get(json_object_get(json, "config"), "value");
-    if (json_is_number(json)) return graph_scalar(c->g, json_number_value(json));
     Shape shape = {0};
     for (const json_t *j = json; json_array_size(j) && shape.rank < MAX_RANK;
          j = json_array_get(j, 0))
         shape.dims[shape.rank++] = (int64_t)json_array_size(j);
-    float *values = calloc((size_t)count_leaves(json, shape.rank) + 1, sizeof *values),
-          *end = values;
+    Lane *values = calloc((size_t)count_leaves(json, shape.rank) + 1, sizeof *values),
+         *end = values;
     Value *constant = NULL;
     if (!problems_need(c->lowering->problems, values)) return NULL;
-    if (read_numbers(json, &shape, 0, &end))
-        constant = graph_constant(c->g, DTYPE_F32, shape, values);
+    if (read_numbers(json, &shape, 0, dtype, &end))
+        constant = graph_constant(c->g, dtype, shape, values);
     else
         config_problem(c->config, field, "must be a number or an array of numbers");
     free(values);

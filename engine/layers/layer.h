@@ -68,6 +68,11 @@ void lowering_note(Lowering *lowering, const char *format, ...) PRINTF_LIKE(2, 3
 /* Turns the graph's error, if it has one, into a problem, unless it only follows from another. */
 void lowering_take_error(Lowering *lowering, const char *layer, const char *field, bool follows);
 
+/* How many inputs and outputs a weight has, for initializers. 0 leaves that to its shape. */
+typedef struct {
+    double in, out;
+} Fans;
+
 /* One argument of a call, as the config has it. */
 typedef struct {
     const char *name; /* NULL if it is positional */
@@ -79,6 +84,7 @@ typedef struct {
     Graph *g;
     Lowering *lowering;
     Config *config;
+    const char *class_name;
     int variant;          /* from the table */
     bool training;        /* the mode of this call */
     bool trainable;       /* false in a frozen layer */
@@ -87,6 +93,7 @@ typedef struct {
     Value *mask;             /* the output's, which starts as the input's under LAYER_KEEPS_MASK */
     bool regularizes_itself; /* set it, and `layer_weight` adds no penalty */
     int64_t ones_begin, ones_count; /* for the Fill of the weights that follow */
+    Fans fans;                      /* set it for a weight whose axes are not in the usual order */
 
     /* The rest is for the functions below. */
     LayerState *state;
@@ -108,8 +115,11 @@ typedef struct {
 
 enum {
     LAYER_KEEPS_MASK = 1,
-    LAYER_IS_ACTIVATION = 2,   /* it has no weights, and may stand in an `activation` field */
-    LAYER_LACKS_TRAINABLE = 4, /* Keras cannot load its config with a `trainable` field */
+    LAYER_IS_ACTIVATION = 2,         /* it has no weights, and may stand in an `activation` field */
+    LAYER_LACKS_TRAINABLE = 4,       /* Keras cannot load its config with a `trainable` field */
+    LAYER_READS_DTYPE = 8,           /* its `dtype` is that of its result, and no policy */
+    LAYER_REGULARIZES_ACTIVITY = 16, /* it calls `layer_regularize_activity` itself */
+    LAYER_STRIPS_MASKS = 32,         /* later layers find no mask on its inputs, as in Keras */
 };
 
 typedef struct {
@@ -154,11 +164,15 @@ typedef struct {
 Given layer_argument(Call *c, int position, const char *name);
 /* Outputs after the first, which the function returns. */
 void layer_add_output(Call *c, Tensor output);
+/* Applies `activity_regularizer`, if there is one, to `y`. */
+void layer_regularize_activity(Call *c, Value *y);
 /* Adds a penalty on the output `y` to the loss, divided by its rows. */
 void layer_penalize_activity(Call *c, Value *y, Value *penalty);
 
 /* A number, nested lists, or an array as Keras writes one, as F32. */
 Value *layer_constant(Call *c, const char *field, json_t *json);
+/* The same as F32 or I32. */
+Value *layer_typed_constant(Call *c, const char *field, json_t *json, DType dtype);
 /* An axis that may count from the end, as one that does not. 0 if it is out of range. */
 int layer_axis(Graph *g, int64_t axis, int rank);
 int config_axis(Graph *g, Config *c, const char *field, int fallback, int rank);
@@ -192,6 +206,8 @@ void layer_pad_window(Call *c, Window *window, Shape input, bool may_be_causal);
  * kernel_initializer, kernel_regularizer and kernel_constraint. */
 
 Value *layer_weight(Call *c, const char *name, Shape shape, const char *initializer);
+/* One that has no fields in the config. */
+Value *layer_filled_weight(Call *c, const char *name, Shape shape, Fill fill);
 /* One that gradients never train. */
 const Variable *layer_statistic(Call *c, const char *name, Shape shape, const char *initializer);
 /* Passes over the fields of a weight that an option has switched off. */
@@ -203,11 +219,14 @@ Value *layer_add_bias(Call *c, Value *x, int64_t size);
 
 /* Applies the activation in a field. `fallback` is for an absent field; null means none. */
 Value *layer_activate(Call *c, const char *field, const char *fallback, Value *x);
+/* By a name in `activation_catalog`. */
+Value *activation_apply(Call *c, const char *name, Value *x);
 
 /* The objects in a weight's fields. Each reads `object`, which stands in `field` of `c`. */
 
 /* `needed` is false where a file gives the values. */
-Fill initializer_read(Config *c, const char *field, json_t *object, Shape shape, bool needed);
+Fill initializer_read(Config *c, const char *field, json_t *object, Shape shape, Fans fans,
+                      bool needed);
 Value *regularizer_apply(Graph *g, Config *c, const char *field, json_t *object, Value *x);
 Value *regularizer_l1_l2(Graph *g, Value *x, double l1, double l2);
 Value *constraint_apply(Graph *g, Config *c, const char *field, json_t *object, Value *x);

@@ -14,7 +14,16 @@
     X(recurrent_layers)                                                                            \
     X(reshaping_layers)                                                                            \
     X(merging_layers)                                                                              \
-    X(preprocessing_layers)
+    X(preprocessing_layers)                                                                        \
+    X(attention_layers)                                                                            \
+    X(convnext_layers)                                                                             \
+    X(inception_layers)                                                                            \
+    X(elementwise_operations)                                                                      \
+    X(nn_operations)                                                                               \
+    X(reducing_operations)                                                                         \
+    X(product_operations)                                                                          \
+    X(shape_operations)                                                                            \
+    X(indexing_operations)
 
 #define X(name) extern const LayerFamily name;
 FAMILIES(X)

@@ -23,7 +23,7 @@ static Fill read_fill(Call *c, const char *field, Shape shape, const char *fallb
     json_t *object = given ? json_incref(given) : json_string(fallback);
     Fill fill = {0};
     if (problems_need(c->lowering->problems, object))
-        fill = initializer_read(c->config, field, object, shape, !c->lowering->file);
+        fill = initializer_read(c->config, field, object, shape, c->fans, !c->lowering->file);
     json_decref(object);
     fill.ones_begin = c->ones_begin;
     fill.ones_count = c->ones_count;
@@ -102,6 +102,12 @@ Value *layer_weight(Call *c, const char *name, Shape shape, const char *initiali
         if (weight) weight->constraint = constraint;
     }
     return value;
+}
+
+Value *layer_filled_weight(Call *c, const char *name, Shape shape, Fill fill) {
+    const Weight *weight =
+        declare(c, name, (Variable){.shape = shape, .fill = fill, .trainable = c->trainable});
+    return weight ? weight->value : NULL;
 }
 
 const Variable *layer_statistic(Call *c, const char *name, Shape shape, const char *initializer) {

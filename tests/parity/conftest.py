@@ -1,5 +1,7 @@
 """Gives `assert_parity` a second server, on the simulated GPU, where that is built."""
 
+import keras
+import numpy as np
 import pytest
 
 import parity
@@ -23,3 +25,16 @@ def _also_on_the_gpu(request, monkeypatch):
     yield
     if gpu is not None:
         gpu.check_alive()
+
+
+@pytest.fixture
+def quick_initializers(monkeypatch):
+    """Draws kernels in NumPy, at He's scale, since JAX would compile a program for each shape."""
+    rng = np.random.default_rng(0)
+
+    def draw(self, shape, dtype=None):
+        fan_in = np.prod(shape[:-1])
+        return rng.standard_normal(shape, "float32") * np.float32(np.sqrt(2 / fan_in))
+
+    for kind in (keras.initializers.VarianceScaling, keras.initializers.TruncatedNormal):
+        monkeypatch.setattr(kind, "__call__", draw)

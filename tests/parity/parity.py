@@ -61,6 +61,7 @@ def load_strictly(path):
     """Keras only warns when it drops an optimizer's state."""
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.simplefilter("ignore", DeprecationWarning)  # Its Tensordot draws one from Python.
         warnings.filterwarnings("ignore", "You passed `rms_scaling")  # It is deprecated.
         return keras.saving.load_model(path)
 
@@ -108,6 +109,29 @@ def assert_parity(client, model, x=None, y=None, epochs=2):
         assert_same_state(returned, model, device)
         assert_all_close(ours.evaluate(model, *held_out, **sizes), scores, f"{device} score")
         assert_all_close(ours.predict(model, x, **sizes), predictions, f"{device} prediction")
+
+
+def assert_same_steps(client, model, x=None, y=None, batch_size=BATCH_SIZE, rate=0.01):
+    """A cheaper check, for which Keras compiles once. The momentums show each gradient.
+
+    The rows must make whole batches.
+    """
+    x = random_like(model.input, 2 * batch_size) if x is None else x
+    y = random_like(model.output, len(keras.tree.flatten(x)[0]), seed=1) if y is None else y
+    model.compile(keras.optimizers.SGD(rate, momentum=0.5), "mse")
+    options = {"batch_size": batch_size, "shuffle": False}
+    clients = {"cpu": client, **OTHER_CLIENTS}
+    fits = {device: fit_on_server(c, model, x, y, **options) for device, c in clients.items()}
+    expected = model.fit(x, y, verbose=0, **options).history
+    for device, (_, history, returned) in fits.items():
+        assert_all_close(history, expected, f"{device} log")
+        assert_same_state(returned, model, device)
+
+
+def assert_same_predictions(client, model, x):
+    expected = model.predict_on_batch(x)
+    for device, ours in {"cpu": client, **OTHER_CLIENTS}.items():
+        assert_all_close(ours.predict(model, x, batch_size=3, verbose=0), expected, device)
 
 
 def side_by_side(shape, branches):

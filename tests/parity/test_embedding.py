@@ -5,6 +5,8 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+
+import fitd
 from parity import (
     ROWS,
     VALIDATION_ROWS,
@@ -15,8 +17,6 @@ from parity import (
     normal,
     sequential,
 )
-
-import fitd
 
 
 def ids(limit, length, seed=0):
