@@ -205,6 +205,16 @@ def test_validation_split_is_seeded_and_random(client, frozen):
     assert held_out(seed=None) == held_out(seed=None)
 
 
+def test_a_gpu_splits_and_labels_a_folder_as_the_cpu_does(client, start_server, cuda_sim):
+    gpu = start_server("--device", "cuda", "--tf32", "off", "--cuda-module", cuda_sim).client
+    arguments = classifier(3), zipped(colors()), "categorical_crossentropy"
+    ours, theirs = (
+        train(c, *arguments, validation_split=0.3, epochs=2, batch_size=8).history
+        for c in (gpu, client)
+    )
+    assert ours == {name: pytest.approx(values, rel=1e-4) for name, values in theirs.items()}
+
+
 def test_a_model_keeps_its_classes_and_takes_encoded_images(server, client, tmp_path):
     job = train(client, classifier(3), folder(tmp_path / "all", colors()), epochs=10).job
     images = [plain("red", "JPEG", (40, 30)), plain("blue", "WEBP"), plain("green", "BMP")]
