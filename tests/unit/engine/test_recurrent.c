@@ -11,7 +11,8 @@
 #include "tests/unit/engine/interpret.h"
 
 enum { STEPS = 4, ROWS = 2, UNITS = 3 };
-enum { X, KERNEL, INITIAL, BIAS, NOISE, SOURCES = NOISE, VARIABLES };
+enum { X, KERNEL, INITIAL, BIAS, NOISE, VARIABLES };
+enum { SOURCES = NOISE }; /* those before it have gradients */
 enum { USES_SEQUENCE = 1, USES_STATE = 2, HAS_NOISE = 4, CHOICES = 8 };
 
 typedef struct {
@@ -67,6 +68,7 @@ static void unmake(Problem *p) {
 }
 
 static double loss_at(const Problem *p, double **variables) {
+    if (!p->loss) return NAN;
     Interpreter in = interpret(p->g, p->loss->node->number + 1, variables);
     const double loss = element(&in, p->loss, 0);
     arena_clear(&in.arena);
