@@ -90,6 +90,11 @@ def padded_floats():
     return padded(normal(ROWS + VALIDATION_ROWS, STEPS, FEATURES))
 
 
+def named_apart(outputs):
+    """Keras logs only one of the losses of a layer's outputs."""
+    return [L.Identity()(output) for output in keras.tree.flatten(outputs)]
+
+
 def masked_model():
     inputs = keras.Input((STEPS, FEATURES))
     x = L.Dense(3)(L.Masking()(inputs))
@@ -98,7 +103,7 @@ def masked_model():
         *L.LSTM(3, return_state=True, **ALL)(x),
         stack(L.Bidirectional(L.GRU(2, **ALL))(x)),
     ]
-    model = keras.Model(inputs, outputs)
+    model = keras.Model(inputs, named_apart(outputs))
     unsettle(model)
     return compiled(model)
 
@@ -122,7 +127,7 @@ def test_states_in_and_out(client):
         both(x, initial_state=[h, c], mask=mask),
         stack(x),
     ]
-    model = keras.Model(inputs, keras.tree.flatten(outputs))
+    model = keras.Model(inputs, named_apart(outputs))
     unsettle(model)
     assert_parity(client, compiled(model), padded_floats())
 
