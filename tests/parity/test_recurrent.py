@@ -152,16 +152,20 @@ def test_a_mask_reaches_pooling_attention_losses_and_metrics(client):
     pooled = L.GlobalAveragePooling1D(name="pooled")(L.Attention()([x, x]))
     model = keras.Model(ids, [tags, pooled])
     unsettle(model)
-    model.compile(
-        keras.optimizers.SGD(0.1),
-        ["sparse_categorical_crossentropy", "mse"],
-        metrics=[["accuracy"], ["mae"]],
-        weighted_metrics=[["sparse_categorical_crossentropy"], []],
-    )
+    losses = ["sparse_categorical_crossentropy", "mse"]
+    model.compile(keras.optimizers.SGD(0.1), losses)
     random, rows = np.random.default_rng(0), ROWS + VALIDATION_ROWS
     x = padded(random.integers(1, 7, (rows, STEPS)))
     x[~x.any(axis=1), 0] = 1  # Keras's average of no steps is NaN.
-    assert_parity(client, model, x, [random.integers(0, 3, (rows, STEPS)), normal(rows, 4)])
+    y = [random.integers(0, 3, (rows, STEPS)), normal(rows, 4)]
+    assert_parity(client, model, x, y)
+
+    # In `fit`, Keras on JAX loses the mask on the way to the metrics, so count by hand.
+    model.compile("sgd", losses, metrics=[["accuracy"], []])
+    hits = model.predict_on_batch(x)[0].argmax(axis=2) == y[0]
+    assert hits[x != 0].mean() != hits.mean()
+    logs = client.fit(model, x, y, batch_size=rows, verbose=0).history
+    assert_close(logs["tags_accuracy"], [hits[x != 0].mean()])
 
 
 # Stateful layers. Keras on JAX drops the state between the batches of `fit` and `predict`, so the
