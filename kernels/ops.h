@@ -61,7 +61,9 @@ typedef enum {
     OP_GATHER,
 
     /* UpdateAttributes. rate (), iteration () of I32, a gradient for each variable -> for each
-     * variable, its weights and then its slots, all updated in place. */
+     * variable, its weights and then its slots, all updated in place. `iteration` counts the
+     * updates before this one, and a negative one leaves everything as it is. For UPDATE_NADAM,
+     * `rate` is (2): the rate, and the product of the momentums so far, this update's included. */
     OP_UPDATE,
 
     /* Row lists. A table that is zero but for a few rows is held as `rows` (M) of I32, ascending

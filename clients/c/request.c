@@ -28,6 +28,7 @@ static const struct {
     USE(no_shuffle, FOR_FIT),
     USE(reset_states, FOR_FIT),
     USE(sparse_adam, FOR_FIT | FOR_CHECK),
+    USE(exclude_from_weight_decay, FOR_FIT),
     USE(no_cache_frozen, FOR_FIT),
     USE(validation_split, FOR_FIT),
     USE(validation_data, FOR_FIT),
@@ -216,6 +217,9 @@ static void copy_options(const fitd_request *given, Request *request) {
     compile->loss = (char *)given->loss;
     compile->metrics = (char **)given->metrics;
     while (given->metrics && given->metrics[compile->n_metrics]) compile->n_metrics++;
+    char **undecayed = (char **)given->exclude_from_weight_decay;
+    compile->exclude_from_weight_decay = undecayed;
+    while (undecayed && *undecayed++) compile->n_exclude_from_weight_decay++;
 
     Fitd__V1__ExecutionOptions *execution = &request->execution;
     execution->steps_per_execution = given->steps_per_execution;

@@ -246,6 +246,10 @@ static Value *apart_from(Graph *g, const Variable *variable, Value *x) {
     return x && x->base->variable == variable ? graph_copy(g, x) : x;
 }
 
+Value *graph_snapshot(Graph *g, Value *x) {
+    return x && x->base->variable ? graph_copy(g, x) : x;
+}
+
 void graph_assign(Graph *g, const Variable *variable, Value *x) {
     if (!variable) return;
     x = graph_broadcast(g, apart_from(g, variable, x), variable->shape);
@@ -285,8 +289,9 @@ static void update_rows(Graph *g, UpdateAttributes attributes, Value *const *sca
     const Shape table = value_shape(scatter->outputs);
     Shape shapes[1 + MAX_SLOTS];
     for (int i = 0; i < COUNT_OF(shapes); i++) shapes[i] = table;
-    /* With a gradient of 0, this rule changes nothing. */
-    attributes.lazy |= attributes.rule == UPDATE_SGD && attributes.weight_decay == 0;
+    /* With a gradient of 0, these rules change nothing. */
+    attributes.lazy |= (attributes.rule == UPDATE_SGD || attributes.rule == UPDATE_ADAGRAD) &&
+                       attributes.weight_decay == 0;
     add_update(g,
                (NodeSpec){.kind = NODE_OP,
                           .op = OP_UPDATE_ROWS,
@@ -318,8 +323,7 @@ void graph_update(Graph *g, UpdateAttributes attributes, Value *rate, Value *ite
         Value *gradient = gradients[i];
         if (scatter_of(gradient)) continue;
         /* The gradient of a product may be the other factor, a weight that this op changes. */
-        if (gradient && gradient->base->variable) gradient = graph_copy(g, gradient);
-        inputs[spec.input_count++] = graph_dense(g, gradient);
+        inputs[spec.input_count++] = graph_dense(g, graph_snapshot(g, gradient));
         for (int k = i * stride; k < (i + 1) * stride; k++) {
             dense[spec.output_count] = variables[k];
             shapes[spec.output_count++] = variables[k]->shape;

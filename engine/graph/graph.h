@@ -127,6 +127,8 @@ void graph_gradients(Graph *g, Value *scalar, Value *const *sources, int count, 
 
 /* Writes */
 
+/* `x` as it is now, even if it is a view of a variable that is written later. */
+Value *graph_snapshot(Graph *g, Value *x);
 void graph_assign(Graph *g, const Variable *variable, Value *x);
 /* Reduces `x` into a variable, old value included, over x's leading axes beyond the variable's. */
 void graph_accumulate(Graph *g, ReduceKind kind, const Variable *variable, Value *x);

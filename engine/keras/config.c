@@ -167,6 +167,27 @@ double config_real(Config *c, const char *field, double fallback) {
     return config_number(c, field, fallback, -INFINITY, INFINITY);
 }
 
+Numbers config_numbers(Config *c, const char *field, double min, double max) {
+    json_t *list = config_take(c, field);
+    if (!list) return (Numbers){0};
+    if (json_has_class(list, "__numpy__") || json_has_class(list, "__tensor__")) {
+        list = json_object_get(json_object_get(list, "config"), "value");
+        /* Keras writes such an array for AUC's label_weights, but can read only a list. */
+        if (list) config_set(c, field, json_incref(list));
+        if (c->problems->exhausted) return (Numbers){0};
+    }
+    const size_t count = json_is_array(list) ? json_array_size(list) : 1;
+    double *items = NEW(c, double, count);
+    for (size_t i = 0; items && i < count; i++) {
+        const json_t *item = json_is_array(list) ? json_array_get(list, i) : list;
+        items[i] = json_number_value(item);
+        if (json_is_number(item) && items[i] >= min && items[i] <= max) continue;
+        config_problem(c, field, "must be a list of numbers from %g to %g", min, max);
+        return (Numbers){0};
+    }
+    return (Numbers){items, items ? (int)count : 0};
+}
+
 const char *config_string(Config *c, const char *field, const char *fallback) {
     const json_t *value = config_take(c, field);
     if (json_is_string(value)) return json_string_value(value);

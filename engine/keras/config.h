@@ -75,6 +75,8 @@ int64_t config_int(Config *c, const char *field, int64_t fallback, int64_t min, 
 int64_t config_size(Config *c, const char *field, int64_t fallback);
 double config_number(Config *c, const char *field, double fallback, double min, double max);
 double config_real(Config *c, const char *field, double fallback); /* any number */
+/* A list, a flat array as Keras writes one, or one number. Empty where it is absent or wrong. */
+Numbers config_numbers(Config *c, const char *field, double min, double max);
 const char *config_string(Config *c, const char *field, const char *fallback);
 /* The place of the field's value among words parted by spaces. The first is the fallback. */
 int config_choice(Config *c, const char *field, const char *choices);

@@ -100,6 +100,11 @@ static Status read_compile(Model *model, const CompileOptions *options) {
         TRY(replace(compile, "loss", value));
     }
     if (options && options->metric_count > 0) TRY(replace_metrics(compile, options));
+    for (int i = 0; options && i < options->undecayed_count; i++) {
+        const char **entry = ARENA_PUSH(&model->arena, model->undecayed, model->undecayed_count);
+        TRY(allocated((const void *)entry));
+        TRY(allocated(*entry = arena_printf(&model->arena, "%s", options->undecayed[i])));
+    }
     model->sparse_adam = options && options->sparse_adam;
     TRY(take_sparse_adam(model, compile));
     model->compile = json_object_size(compile) ? compile : NULL;

@@ -9,12 +9,19 @@
 
 typedef struct Model Model;
 
+typedef struct {
+    const double *items;
+    int count;
+} Numbers;
+
 /* Replacements for parts of the model's `compile_config`: each a bare name or JSON, or NULL. */
 typedef struct {
     const char *optimizer, *loss;
     const char *const *metrics;
     int metric_count;
     bool sparse_adam;
+    const char *const *undecayed; /* kinds of weight, or places among the trainable ones */
+    int undecayed_count;
 } CompileOptions;
 
 /* What a model is wanted for, which decides how much of `compile_config` must be usable. */

@@ -83,6 +83,8 @@ struct Model {
     Archive *file;       /* NULL without weights, and once they are dropped */
     bool weights_dropped;
     bool sparse_adam;
+    const char **undecayed; /* as in CompileOptions */
+    int undecayed_count;
     int optimizer_variables; /* how many of the file's are to be used */
     Shape open_input_shape;  /* as the first data had it */
 };

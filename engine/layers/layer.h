@@ -28,6 +28,7 @@ typedef struct {
 typedef struct {
     const Variable *variable;
     Value *value;
+    const char *kind;   /* "kernel" */
     json_t *constraint; /* or NULL */
 } Weight;
 

@@ -79,7 +79,10 @@ static Weight *declare(Call *c, const char *name, Variable wanted) {
     const Variable *variable = graph_declare(c->g, &wanted);
     if (!variable) return NULL;
     Weight *weight = PUSH(lowering, state->weights, state->weight_count);
-    if (weight) *weight = (Weight){.variable = variable, .value = graph_variable(c->g, variable)};
+    const char *kind = problems_need(lowering->problems, arena_printf(lowering->arena, "%s", name));
+    if (weight)
+        *weight =
+            (Weight){.variable = variable, .value = graph_variable(c->g, variable), .kind = kind};
     return weight;
 }
 

@@ -458,7 +458,9 @@ Status job_advance(Job *job, const atomic_bool *interrupt, bool *finished) {
     while (job->filled == job->filler_count && job->epoch < job->options.epochs &&
            !atomic_load(interrupt))
         TRY(run_one_execution(job, interrupt));
-    *finished = job->epoch >= job->options.epochs;
+    if (job->epoch < job->options.epochs) goto done;
+    TRY(pass_adopt_averages(&job->passes[0], job->instance));
+    *finished = true;
 done:
     ops->leave(job->stream);
     return status;

@@ -6,11 +6,6 @@
 
 #include "engine/keras/model.h"
 
-typedef struct {
-    const double *items;
-    int count;
-} Numbers;
-
 enum { MAX_NUMBERS = 1 << 20 };
 
 /* A number left at 0 takes its default. */

@@ -1,5 +1,6 @@
 #include "engine/train/pass.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/checked.h"
@@ -200,5 +201,18 @@ Status pass_execute(Pass *pass, Instance *instance, int64_t until, const atomic_
     TRY(read_reports(pass, instance));
     *ended = true;
 done:
+    return status;
+}
+
+Status pass_adopt_averages(const Pass *pass, Instance *instance) {
+    Status status = OK;
+    for (int i = 0; !status && i < pass->step.average_count; i++) {
+        const Average *pair = &pass->step.averages[i];
+        void *values = malloc((size_t)variable_bytes(pair->average));
+        status = allocated(values);
+        if (!status) status = instance_read(instance, pair->average, values);
+        if (!status) status = instance_write(instance, pair->weight, values);
+        free(values);
+    }
     return status;
 }

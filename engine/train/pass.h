@@ -61,4 +61,7 @@ MUST_CHECK Status pass_begin(Pass *pass, Instance *instance, uint64_t seed, int6
 MUST_CHECK Status pass_execute(Pass *pass, Instance *instance, int64_t until,
                                const atomic_bool *interrupt, bool *ended);
 
+/* What follows a fit's last epoch: the optimizer's moving averages replace their weights. */
+MUST_CHECK Status pass_adopt_averages(const Pass *pass, Instance *instance);
+
 #endif

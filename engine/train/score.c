@@ -64,6 +64,14 @@ Pair score_same_shapes(Score *s, const char *advice) {
     return (Pair){.shape = SHAPE(1)};
 }
 
+Pair score_columns(Score *s) {
+    const Pair pair = score_same_shapes(s, "targets of that shape (one-hot, for classes)");
+    if (pair.shape.rank == 2) return pair;
+    graph_fail(s->g, "this metric needs an output with 2 axes, and \"%s\" has shape %s", s->name,
+               batch_text(value_shape(s->prediction.value)).text);
+    return (Pair){.shape = SHAPE(1, 1)};
+}
+
 Value *score_labels(Score *s, int axis) {
     if (!s->prediction.value || !s->target) return NULL;
     Shape kept = value_shape(s->prediction.value), dropped = {0};
@@ -97,49 +105,92 @@ int64_t terms_sample_count(Terms terms) {
     return count;
 }
 
-Value *terms_spread(Graph *g, Terms terms, Value *weights) {
+Value *terms_spread(Score *s, Terms terms, Value *weights) {
+    Graph *g = s->g;
+    if (!weights || !terms.values) return NULL;
     const Shape given = value_shape(weights);
-    Shape samples = value_shape(terms.values), spread = samples;
-    for (int i = 0, next = 0; i < samples.rank; i++) {
+    Shape samples = value_shape(terms.values), spread = samples, listed = SCALAR;
+    bool suits = true;
+    for (int i = 0; i < samples.rank; i++) {
         const bool summed = terms.summed >> i & 1;
-        if (summed) samples.dims[i] = 1;
-        spread.dims[i] = !summed && next < given.rank ? given.dims[next++] : 1;
+        spread.dims[i] = !summed && listed.rank < given.rank ? given.dims[listed.rank] : 1;
+        if (summed)
+            samples.dims[i] = 1;
+        else
+            listed.dims[listed.rank++] = samples.dims[i];
+        suits = suits && (spread.dims[i] == 1 || spread.dims[i] == samples.dims[i]);
     }
+    if (!suits || shape_elements(spread) != shape_elements(given))
+        return graph_fail(g, "output \"%s\" has samples of shape %s, but its %s has shape %s",
+                          s->name, batch_text(listed).text,
+                          weights == s->weights ? "sample_weight" : "mask", batch_text(given).text);
     return graph_broadcast(g, graph_reshape(g, graph_cast(g, weights, DTYPE_F32), spread), samples);
 }
 
-static const Variable *declare_sums(Graph *g, const char *name, Shape shape) {
-    return graph_declare(
-        g, &(Variable){.name = name, .role = ROLE_REPORT, .dtype = DTYPE_F32, .shape = shape});
+Value *score_element_weights(Score *s, Value *x) {
+    if (s->weights) return terms_spread(s, (Terms){.values = x}, s->weights);
+    return graph_broadcast(s->g, graph_scalar(s->g, 1), value_shape(x));
 }
 
-const Variable *score_declare_sums(Score *s, Shape shape) {
-    char name[32];
-    snprintf(name, sizeof name, "sums/%d", s->sums->variable_count++);
-    return declare_sums(s->g, name, shape);
+Value *weights_multiply(Graph *g, Value *a, Value *b) {
+    return a && b ? graph_multiply(g, a, b) : a ? a : b;
+}
+
+Value *score_one_minus(Graph *g, Value *x) {
+    return graph_subtract(g, graph_scalar(g, 1), x);
+}
+
+Value *score_square(Graph *g, Value *x) {
+    return graph_multiply(g, x, x);
+}
+
+Value *score_constant(Score *s, Numbers numbers) {
+    float *values = NEW(s->lowering, float, numbers.count);
+    for (int i = 0; values && i < numbers.count; i++) values[i] = (float)numbers.items[i];
+    return values ? graph_constant(s->g, DTYPE_F32, SHAPE(numbers.count), values) : NULL;
+}
+
+Value *score_best_class(Graph *g, Value *x, int axis) {
+    return graph_reduce(g, REDUCE_ARGMAX, graph_cast(g, x, DTYPE_F32), 1U << axis, true);
+}
+
+const Variable *score_sum(Score *s, Value *values, int kept) {
+    const Shape whole = value_shape(values);
+    if (!values || whole.rank < kept) return NULL;
+    Shape shape = {.rank = kept};
+    for (int i = 0; i < kept; i++) shape.dims[i] = whole.dims[whole.rank - kept + i];
+    /* A job's passes share these variables, and may number them differently. */
+    char name[sizeof(ShapeText) + 32];
+    snprintf(name, sizeof name, "sums/%d/%s", s->sums->variable_count++, shape_text(shape).text);
+    const Variable *sums = graph_declare(
+        s->g, &(Variable){.name = name, .role = ROLE_REPORT, .dtype = DTYPE_F32, .shape = shape});
+    graph_accumulate(s->g, REDUCE_SUM, sums, values);
+    return sums;
+}
+
+const float *report_sums(const Report *report, const float *sums, const Variable *other) {
+    return sums + (other->offset - report->sums->offset) / (int64_t)sizeof *sums;
+}
+
+double ratio_or_zero(double dividend, double divisor) {
+    return divisor == 0 ? 0 : dividend / divisor;
 }
 
 /* The attributes are the divisor's variable. */
-static double ratio(const Report *report, const float *sums) {
-    const Variable *divisor = report->attributes;
-    const float count = sums[(divisor->offset - report->sums->offset) / (int64_t)sizeof *sums];
-    return count == 0 ? 0 : (double)*sums / count;
-}
-
-static const Variable *sum_of(Score *s, Value *values) {
-    const Variable *sum = score_declare_sums(s, SCALAR);
-    if (sum) graph_accumulate(s->g, REDUCE_SUM, sum, values);
-    return sum;
+double report_ratio_result(const Report *report, const float *sums) {
+    return ratio_or_zero(*sums, *report_sums(report, sums, report->attributes));
 }
 
 Report report_ratio(Score *s, Value *values, Value *weights) {
-    const Variable *sum = sum_of(s, values);
-    return (Report){.sums = sum, .result = ratio, .attributes = sum_of(s, weights)};
+    const Variable *sum = score_sum(s, values, 0);
+    return (Report){
+        .sums = sum, .result = report_ratio_result, .attributes = score_sum(s, weights, 0)};
 }
 
 Report report_row_mean(Score *s, Value *values) {
-    if (!s->sums->rows)
-        s->sums->rows =
-            sum_of(s, graph_scalar(s->g, (double)value_shape(s->lowering->rows).dims[0]));
-    return (Report){.sums = sum_of(s, values), .result = ratio, .attributes = s->sums->rows};
+    const double rows = (double)value_shape(s->lowering->rows).dims[0];
+    if (!s->sums->rows) s->sums->rows = score_sum(s, graph_scalar(s->g, rows), 0);
+    return (Report){.sums = score_sum(s, values, 0),
+                    .result = report_ratio_result,
+                    .attributes = s->sums->rows};
 }

@@ -24,6 +24,7 @@ typedef struct {
     Tensor prediction;
     Value *target;  /* as the dataset has it */
     int classes;    /* as in the Batch */
+    Value *weights; /* of samples; NULL if there are none, or none that apply */
     Config *config; /* of the loss or metric at hand */
     bool labels_checked;
 } Score;
@@ -49,6 +50,8 @@ typedef struct {
 Pair score_pair(Score *s);
 /* The same without broadcasting. `advice` says what the output needs, like "one-hot targets". */
 Pair score_same_shapes(Score *s, const char *advice);
+/* The same for metrics that keep sums for each column of a (rows, columns) output. */
+Pair score_columns(Score *s);
 /* The target as I32 class numbers, in the prediction's shape with size 1 on `axis`. */
 Value *score_labels(Score *s, int axis);
 /* Which form of cross-entropy or accuracy Keras takes the shapes to mean. */
@@ -59,7 +62,20 @@ TargetKind score_target_kind(const Score *s);
 Terms terms_mean(Graph *g, Value *values, int axis);
 int64_t terms_sample_count(Terms terms);
 /* A value for each sample, or for its first axes, shaped to broadcast with the terms. */
-Value *terms_spread(Graph *g, Terms terms, Value *weights);
+Value *terms_spread(Score *s, Terms terms, Value *weights);
+/* The sample weights, or ones, in the shape of `x`. */
+Value *score_element_weights(Score *s, Value *x);
+/* The product of two such values, of which each may be NULL for all ones. */
+Value *weights_multiply(Graph *g, Value *a, Value *b);
+
+/* Pieces of formulas */
+
+Value *score_one_minus(Graph *g, Value *x);
+Value *score_square(Graph *g, Value *x);
+Value *score_constant(Score *s, Numbers numbers);
+/* Where along `axis` the greatest value is, with that axis kept. */
+Value *score_best_class(Graph *g, Value *x, int axis);
+ScoreFunction score_log_cosh, score_cosine_similarity;
 
 /* A loss for one batch: the sum of `values`, which has the gradient of the sum of `surrogate`. */
 typedef struct {
@@ -72,12 +88,18 @@ Loss loss_build(Score *s, Config *compile, const char *field, json_t *object);
  */
 Report metric_build(Score *s, Config *compile, const char *field, json_t *object);
 
-/* New sums, which start each pass at 0. */
-const Variable *score_declare_sums(Score *s, Shape shape);
+/* Sums `values` through each pass, over all axes but the last `kept`. */
+const Variable *score_sum(Score *s, Value *values, int kept);
+/* For a Report's `result`: from its own sums to another variable's. */
+const float *report_sums(const Report *report, const float *sums, const Variable *other);
+/* A quotient, or 0 where the divisor is 0. */
+double ratio_or_zero(double dividend, double divisor);
 /* Reports the mean over rows of something whose sum over this batch's rows is that of `values`. */
 Report report_row_mean(Score *s, Value *values);
 /* Reports the sum of all `values` over the sum of all `weights`. */
 Report report_ratio(Score *s, Value *values, Value *weights);
+/* The `result` of those two. */
+double report_ratio_result(const Report *report, const float *sums);
 
 typedef struct {
     const char *names;

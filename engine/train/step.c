@@ -11,6 +11,8 @@
 
 /* The batch size with which a model is checked. */
 enum { PROBE_ROWS = 7 };
+/* Every event carries the logs. */
+enum { MAX_LOG_VALUES = 4096 };
 
 typedef struct {
     Model *model;
@@ -93,22 +95,39 @@ static json_t **deal(Builder *b, const char *field) {
     return shares;
 }
 
-/* There may be targets for all outputs, or only for those that have a loss. */
-static void match_targets(Builder *b, json_t *const *losses) {
+/* Gives each output's column, or NULL. There may be columns for all outputs, or only for those that
+ * have a loss. */
+static Value **match_outputs(Builder *b, const char *what, json_t *const *losses,
+                             const NamedValue *columns, int column_count) {
     Port *ports = NEW(b, Port, b->count);
-    if (!b->batch || !ports) return;
-    const bool all = b->batch->y_count >= b->count;
+    Value **values = NEW(b, Value *, b->count);
+    if (!ports || !values) return NULL;
+    const bool all = column_count >= b->count;
     int count = 0;
     for (int i = 0; i < b->count; i++)
         if (all || losses[i]) ports[count++] = b->network->output_ports[i];
-    if (count > 0 && b->batch->y_count == 0) {
+    Value **matched = match_columns(b, what, (Ports){ports, count}, columns, column_count);
+    for (int i = 0, next = 0; matched && i < b->count; i++)
+        if (all || losses[i]) values[i] = matched[next++];
+    return values;
+}
+
+static void match_targets(Builder *b, json_t *const *losses, int loss_count) {
+    const Batch *batch = b->batch;
+    if (loss_count > 0 && batch->y_count == 0) {
         problems_add(b->problems, "", "", "the data has no targets (y), which the loss needs");
         return;
     }
-    Value **columns =
-        match_columns(b, "outputs", (Ports){ports, count}, b->batch->y, b->batch->y_count);
-    for (int i = 0, next = 0; columns && i < b->count; i++)
-        if (all || losses[i]) b->scores[i].target = columns[next++];
+    Value **targets = match_outputs(b, "outputs", losses, batch->y, batch->y_count);
+    for (int i = 0; targets && i < b->count; i++) b->scores[i].target = targets[i];
+
+    if (batch->weight_count == 1 && !*batch->weights->name) {
+        for (int i = 0; i < b->count; i++) b->scores[i].weights = batch->weights->value;
+    } else if (batch->weight_count) {
+        Value **weights = match_outputs(b, "outputs, for sample_weight", losses, batch->weights,
+                                        batch->weight_count);
+        for (int i = 0; weights && i < b->count; i++) b->scores[i].weights = weights[i];
+    }
 }
 
 /* Ends the work on one loss or metric, which began when there were `before` problems. */
@@ -121,6 +140,21 @@ static void add_report(Builder *b, Report report, const char *name) {
     report.name = numbered_name(b->problems, b->report_names, name);
     Report *place = PUSH(b, b->step->reports, b->step->report_count);
     if (place) *place = report;
+}
+
+/* Two calls of a shared layer make outputs of one name, and Keras's logs keep the last one's loss.
+ */
+static void add_loss_report(Builder *b, Report report, const char *name) {
+    report.direction = -1;
+    if (!name || !json_object_get(b->report_names, name)) {
+        add_report(b, report, name);
+        return;
+    }
+    report.name = name;
+    for (int i = 0; i < b->step->report_count; i++) {
+        Report *earlier = &b->step->reports[i];
+        if (earlier->name && strcmp(earlier->name, name) == 0) *earlier = report;
+    }
 }
 
 static Value *add_sum(Graph *g, Value *total, Value *values) {
@@ -163,7 +197,7 @@ static Value *build_losses(Builder *b) {
     for (int i = 0; i < b->count; i++) count += objects[i] != NULL;
     if (count == 0 && b->lowering.penalty_count == 0)
         config_problem(&b->compile, "loss", "is required for training and evaluation");
-    match_targets(b, objects);
+    if (b->batch) match_targets(b, objects, count);
     add_report(b, (Report){0}, "loss");
 
     const double rows = (double)value_shape(b->lowering.rows).dims[0];
@@ -178,8 +212,8 @@ static Value *build_losses(Builder *b) {
         Loss loss = loss_build(s, &b->compile, "loss", objects[i]);
         if (count > 1) {
             loss.values = add_sum(g, NULL, loss.values);
-            add_report(b, report_row_mean(s, graph_scale(g, loss.values, rows)),
-                       arena_printf(b->lowering.arena, "%s_loss", s->name));
+            add_loss_report(b, report_row_mean(s, graph_scale(g, loss.values, rows)),
+                            arena_printf(b->lowering.arena, "%s_loss", s->name));
         }
         /* A lone loss is summed straight into its report. */
         Value *weighted = graph_scale(g, loss.values, weight);
@@ -195,6 +229,7 @@ static Value *build_losses(Builder *b) {
     }
     b->step->reports[0] = report_row_mean(b->scores, graph_scale(g, total, rows));
     b->step->reports[0].name = "loss";
+    b->step->reports[0].direction = -1;
     lowering_take_error(&b->lowering, "", "loss", false);
     return descended;
 }
@@ -213,7 +248,10 @@ static void build_metrics(Builder *b, Score *s, const char *field, json_t *json,
         const int64_t before = b->problems->total;
         if (b->batch && !s->target && !before)
             config_problem(&b->compile, field, "output \"%s\" has no targets", s->name);
+        Value *weights = s->weights;
+        if (!weighted) s->weights = NULL;
         const Report report = metric_build(s, &b->compile, field, json);
+        s->weights = weights;
         take_error(b, s, field, before);
         if (!report.name) return;
         const char *output = b->count > 1 ? s->name : "", *joint = b->count > 1 ? "_" : "";
@@ -226,6 +264,31 @@ static void build_metrics(Builder *b, Score *s, const char *field, json_t *json,
 
 static int compare_reports(const void *a, const void *b) {
     return strcmp(((const Report *)a)->name, ((const Report *)b)->name);
+}
+
+static void list_elements(Builder *b) {
+    Report *listed = NULL;
+    int count = 0;
+    for (int i = 0; i < b->step->report_count; i++) {
+        const Report *whole = &b->step->reports[i];
+        if (whole->element_count > 0 && whole->element_count > MAX_LOG_VALUES - count) {
+            config_problem(&b->compile, "metrics",
+                           "with \"%s\", the logs would have over %d values; have it averaged",
+                           whole->name, MAX_LOG_VALUES);
+            return;
+        }
+        for (int k = 0; k == 0 || k < whole->element_count; k++) {
+            Report *report = PUSH(b, listed, count);
+            if (!report) return;
+            *report = *whole;
+            report->element = k;
+            if (whole->element_count)
+                report->name = problems_need(
+                    b->problems, arena_printf(b->lowering.arena, "%s[%d]", whole->name, k));
+        }
+    }
+    b->step->reports = listed;
+    b->step->report_count = count;
 }
 
 static void build_all_metrics(Builder *b) {
@@ -243,6 +306,7 @@ static void build_all_metrics(Builder *b) {
     if (b->count > 1 && !b->problems->total)
         qsort(b->step->reports + first, (size_t)(b->step->report_count - first), sizeof(Report),
               compare_reports);
+    if (!b->problems->total) list_elements(b);
 }
 
 static void build_scores(Builder *b, ModelUse use, const Tensor *outputs) {
@@ -267,7 +331,10 @@ static void build_scores(Builder *b, ModelUse use, const Tensor *outputs) {
     Value *loss = build_losses(b);
     graph_set_scope(b->lowering.g, "metrics");
     build_all_metrics(b);
-    if (use == USE_FIT) optimizer_build(b->model, &b->lowering, &b->compile, loss);
+    Optimizer optimizer;
+    if (use == USE_FIT && optimizer_read(&b->lowering, &b->compile, &optimizer) && loss &&
+        !b->problems->total)
+        optimizer_build(&optimizer, b->model, &b->lowering, loss, b->step);
 
     config_take(&b->compile, "optimizer");
     config_take(&b->compile, "run_eagerly");
@@ -317,7 +384,6 @@ Status step_build(Model *model, ModelUse use, Graph *g, const Batch *batch, Aren
                   Step *step) {
     Status status = OK;
     Problems problems = {.arena = arena};
-    if (batch->weight_count) return INVALID("sample_weight and class_weight are not supported");
     TRY(graph_take_status(g));
     const Tensor *outputs = build(model, use, g, batch, &problems, step);
     TRY(problems_status(&problems));

@@ -31,7 +31,15 @@ typedef struct Report {
     /* `sums` points into a copy of the whole block of reports, since means share a count. */
     double (*result)(const struct Report *report, const float *sums);
     const void *attributes; /* for `result` */
+    int direction;          /* 1 if higher is better, -1 if lower is, 0 if neither */
+    /* A metric with a value for each class or threshold has an entry for each, as "name[0]". */
+    int element, element_count;
 } Report;
+
+/* A weight with its moving average. */
+typedef struct {
+    const Variable *weight, *average;
+} Average;
 
 typedef struct {
     Report *reports; /* in the order of Keras's logs */
@@ -39,6 +47,9 @@ typedef struct {
     NamedValue *outputs; /* USE_PREDICT's; they last as long as the graph */
     const char **notes;  /* for the job's log */
     int report_count, fault_count, output_count, note_count;
+    const Variable *learning_rate; /* NULL with a schedule, and outside a fit */
+    Average *averages;             /* if the optimizer has `use_ema` */
+    int average_count;
     Cuts cuts;
     bool mixes_rows;
 } Step;

@@ -155,13 +155,20 @@ CheckCase *case_update(CaseList *list, UpdateRule rule, const int64_t *sizes, in
     static const char *const names[] = {UPDATE_RULES(X)};
 #undef X
     CheckCase *c = case_add(list, OP_UPDATE, "%s of %d from %" PRId64, names[rule], count, *sizes);
-    c->attributes.update = (UpdateAttributes){rule, 0.9F, 0.99F, 0.1F, 0.01F, 1e-2F, 0, 0};
-    case_floats(&c->inputs, SCALAR, FILL_POSITIVE);
+    c->attributes.update = (UpdateAttributes){
+        rule, 0.9F, 0.99F, 0.1F, 0.01F, 1e-2F, 0, 0, {0.5F, 0.3F, 0.2F, 0.1F, 0.4F}};
+    /* The slots are drawn apart, so the square of the mean may exceed the mean square. */
+    if (rule == UPDATE_CENTERED || rule == UPDATE_CENTERED_MOMENTUM)
+        c->attributes.update.epsilon = 5;
+    const bool moment_first = rule < UPDATE_RMSPROP || rule == UPDATE_LION;
+    case_floats(&c->inputs, rule == UPDATE_NADAM ? SHAPE(2) : SCALAR,
+                rule == UPDATE_NADAM ? FILL_FRACTION : FILL_POSITIVE);
     add_integers(&c->inputs, DTYPE_I32, SCALAR, 20);
     for (int i = 0; i < count; i++) {
         case_floats(&c->inputs, SHAPE(sizes[i]), FILL_SIGNED);
         for (int k = 0; k <= update_slot_count(rule); k++)
-            case_floats(&c->outputs, SHAPE(sizes[i]), k < 2 ? FILL_SIGNED : FILL_POSITIVE);
+            case_floats(&c->outputs, SHAPE(sizes[i]),
+                        k <= moment_first ? FILL_SIGNED : FILL_POSITIVE);
     }
     return c;
 }

@@ -359,8 +359,12 @@ static void add_updates(CaseList *list) {
         case_update(list, rule, large, COUNT_OF(large));
         CheckCase *c = case_update(list, rule, small, COUNT_OF(small));
         c->attributes.update.weight_decay = 0.05F;
+        c->attributes.update.ftrl.power = 0.7F;
         c->misaligned = true;
     }
+    CheckCase *c = case_update(list, UPDATE_ADAM, small, 1);
+    c->inputs.fills[1].kind = FILL_NEGATIVE;
+    strncat(c->name, ", skipped", sizeof c->name / 2);
 }
 
 static void add_row_list(CheckCase *c, Fill rows, Shape values) {
@@ -393,6 +397,7 @@ static void add_row_lists(CaseList *list) {
             c->kind = OP_UPDATE_ROWS;
             c->attributes.update.lazy = n % 2;
             c->attributes.update.weight_decay = 0.05F;
+            if (i == 0 && n % 2) c->inputs.fills[1].kind = FILL_NEGATIVE;
             c->inputs.count = 2;
             add_row_list(c, (Fill){FILL_ROWS, 3}, shape);
             for (int k = 0; k < c->outputs.count; k++)

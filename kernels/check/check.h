@@ -16,6 +16,8 @@ typedef enum {
     FILL_JUNK,     /* for an output that must not be read */
     FILL_SIGNED,   /* from -2 to 2 */
     FILL_POSITIVE, /* from 0.1 to 2 */
+    FILL_FRACTION, /* from 0.1 to 0.9 */
+    FILL_NEGATIVE, /* -1 */
     FILL_OFFSET,   /* from 98 to 102 */
     FILL_TIES,     /* whole numbers from -3 to 3 */
     FILL_HOLES,    /* the same, with a few NaNs and infinities */

@@ -78,6 +78,8 @@ static double draw(Fill fill, DType dtype, uint32_t index, uint32_t key) {
     case FILL_JUNK: return dtype_is_float(dtype) ? NAN : 119;
     case FILL_SIGNED: return 4 * unit - 2;
     case FILL_POSITIVE: return 0.1 + 1.9 * unit;
+    case FILL_FRACTION: return 0.1 + 0.8 * unit;
+    case FILL_NEGATIVE: return -1;
     case FILL_OFFSET: return 98 + 4 * unit;
     case FILL_TIES: return floor(7 * unit) - 3;
     case FILL_HOLES: return bits % 128 < 4 ? holes[bits % 128] : floor(7 * unit) - 3;

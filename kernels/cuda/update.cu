@@ -43,8 +43,9 @@ DEVICE void update_quad(const UpdateStep &step, const Chunk &chunk, int64_t at, 
 }
 
 template <Rule rule, int slot_count> KERNEL update_kernel(const __grid_constant__ Update a) {
+    if (*a.iteration < 0) return;
     const Chunk chunk = a.chunks[blockIdx.x];
-    const UpdateStep step = update_begin(a.with, *a.rate, *a.iteration);
+    const UpdateStep step = update_begin(a.with, a.rate, *a.iteration);
     for (int at = 4 * threadIdx.x; at < chunk.size; at += 4 * BLOCK) {
         const int count = quad_count(at, chunk.size);
         update_quad<rule, slot_count>(step, chunk, at, count, load(chunk.gradient + at, count));
@@ -61,7 +62,8 @@ struct UpdateRows {
 
 /* A thread has a quad of the list if the update is lazy, and otherwise one of the table. */
 template <Rule rule, int slot_count> KERNEL rows_kernel(const __grid_constant__ UpdateRows a) {
-    const UpdateStep step = update_begin(a.update.with, *a.update.rate, *a.update.iteration);
+    if (*a.update.iteration < 0) return;
+    const UpdateStep step = update_begin(a.update.with, a.update.rate, *a.update.iteration);
     const bool lazy = step.with.lazy;
     FOR_GRID(index, a.table.size) {
         int64_t i = index;

@@ -2,19 +2,26 @@
 
 #include <stdlib.h>
 
+static json_t *texts_to_json(const char *const *texts, int count) {
+    json_t *list = json_array();
+    for (int i = 0; list && i < count; i++) {
+        if (json_array_append_new(list, json_string(texts[i])) == 0) continue;
+        json_decref(list);
+        list = NULL;
+    }
+    return list;
+}
+
 Status recipe_to_json(const Recipe *recipe, Arena *arena, const char **text) {
     const CompileOptions *compile = &recipe->compile;
-    json_t *metrics = json_array();
-    for (int i = 0; metrics && i < compile->metric_count; i++) {
-        if (json_array_append_new(metrics, json_string(compile->metrics[i])) == 0) continue;
-        json_decref(metrics);
-        metrics = NULL;
-    }
+    json_t *metrics = texts_to_json(compile->metrics, compile->metric_count);
+    json_t *undecayed = texts_to_json(compile->undecayed, compile->undecayed_count);
     json_t *json = json_pack(
-        "{so s{ss* ss* so sb} ss ss ss*}", "options", job_options_to_json(&recipe->options),
+        "{so s{ss* ss* so sb so} ss ss ss*}", "options", job_options_to_json(&recipe->options),
         "compile", "optimizer", compile->optimizer, "loss", compile->loss, "metrics", metrics,
-        "sparse_adam", compile->sparse_adam, "model", recipe->model.file, "data",
-        recipe->data[DATA_MAIN].file, "validation_data", recipe->data[DATA_VALIDATION].file);
+        "sparse_adam", compile->sparse_adam, "exclude_from_weight_decay", undecayed, "model",
+        recipe->model.file, "data", recipe->data[DATA_MAIN].file, "validation_data",
+        recipe->data[DATA_VALIDATION].file);
     char *dumped = json_dumps(json, JSON_COMPACT);
     *text = dumped ? arena_printf(arena, "%s", dumped) : NULL;
     free(dumped);
@@ -28,19 +35,28 @@ static Status copy_text(const json_t *json, Arena *arena, const char **text) {
     return allocated(*text = arena_printf(arena, "%s", json_string_value(json)));
 }
 
+static Status copy_texts(const json_t *list, Arena *arena, const char *const **texts, int *count) {
+    Status status = OK;
+    const char **copies = ARENA_NEW(arena, const char *, json_array_size(list));
+    TRY(allocated((const void *)copies));
+    for (size_t i = 0; i < json_array_size(list); i++)
+        TRY(copy_text(json_array_get(list, i), arena, &copies[i]));
+    *texts = copies;
+    *count = (int)json_array_size(list);
+done:
+    return status;
+}
+
 Status recipe_from_json(const char *text, Arena *arena, Recipe *recipe) {
     Status status = OK;
     *recipe = (Recipe){0};
     json_t *json = json_loads(text, 0, NULL);
     const json_t *compile = json_object_get(json, "compile");
-    const json_t *metrics = json_object_get(compile, "metrics");
-    const char **names = ARENA_NEW(arena, const char *, json_array_size(metrics));
-    TRY(allocated((const void *)names));
-    for (size_t i = 0; i < json_array_size(metrics); i++)
-        TRY(copy_text(json_array_get(metrics, i), arena, &names[i]));
-    recipe->compile.metrics = names;
+    TRY(copy_texts(json_object_get(compile, "metrics"), arena, &recipe->compile.metrics,
+                   &recipe->compile.metric_count));
+    TRY(copy_texts(json_object_get(compile, "exclude_from_weight_decay"), arena,
+                   &recipe->compile.undecayed, &recipe->compile.undecayed_count));
     recipe->compile.sparse_adam = json_is_true(json_object_get(compile, "sparse_adam"));
-    recipe->compile.metric_count = (int)json_array_size(metrics);
     TRY(copy_text(json_object_get(compile, "optimizer"), arena, &recipe->compile.optimizer));
     TRY(copy_text(json_object_get(compile, "loss"), arena, &recipe->compile.loss));
     TRY(copy_text(json_object_get(json, "model"), arena, &recipe->model.file));

@@ -39,6 +39,8 @@ Status request_model(RpcCall *call, const Fitd__V1__ModelSource *model,
             .metrics = (const char *const *)compile->metrics,
             .metric_count = (int)compile->n_metrics,
             .sparse_adam = compile->sparse_adam,
+            .undecayed = (const char *const *)compile->exclude_from_weight_decay,
+            .undecayed_count = (int)compile->n_exclude_from_weight_decay,
         };
     switch (model ? model->source_case : FITD__V1__MODEL_SOURCE__SOURCE__NOT_SET) {
     case FITD__V1__MODEL_SOURCE__SOURCE_ID:

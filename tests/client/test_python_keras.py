@@ -142,10 +142,8 @@ def test_an_unchanged_model_is_stored_once(server, client, monkeypatch):
 def test_what_no_config_carries_is_refused(client):
     optimizer = keras.optimizers.Adam(weight_decay=0.1)
     optimizer.exclude_from_weight_decay(var_names=["bias"])
-    model = classifier(optimizer=optimizer)
     with pytest.raises(fitd.Error, match=r"UNIMPLEMENTED.*exclude_from_weight_decay"):
-        client.fit(model, X, Y)
-    assert [problem.field for problem in client.check(model)] == ["optimizer"]
+        client.fit(classifier().to_json(), X, Y, optimizer=optimizer)
 
 
 def test_a_keras_model_is_fitted_only_as_it_was_compiled(client):

@@ -344,32 +344,97 @@ static void gather(const OpSpec *spec, Arrays in, Arrays out) {
     }
 }
 
-/* `state` is the variable's weights and then its slots. `step` counts from 1. */
-static void update_weight(const UpdateAttributes *with, double rate, double step, double gradient,
-                          Arrays state, int64_t i) {
-    double *weight = &state[0][i];
-    *weight *= 1 - with->weight_decay * rate;
-    if (with->rule == UPDATE_SGD) {
-        *weight -= rate * gradient;
-    } else if (with->rule == UPDATE_MOMENTUM || with->rule == UPDATE_NESTEROV) {
-        const double velocity = state[1][i] = with->beta1 * state[1][i] - rate * gradient;
-        *weight +=
-            with->rule == UPDATE_MOMENTUM ? velocity : with->beta1 * velocity - rate * gradient;
-    } else {
-        state[1][i] = (1.0 - with->gain1) * state[1][i] + with->gain1 * gradient;
-        state[2][i] = (1.0 - with->gain2) * state[2][i] + with->gain2 * gradient * gradient;
-        double square = state[2][i];
-        if (with->rule == UPDATE_AMSGRAD) square = state[3][i] = fmax(state[3][i], square);
-        const double correction = sqrt(1 - pow(with->beta2, step)) / (1 - pow(with->beta1, step));
-        *weight -= rate * correction * state[1][i] / (sqrt(square) + with->epsilon);
+static double blend(double *average, double gain, double x) {
+    return *average += gain * (x - *average);
+}
+
+/* This and the next give how far the weight falls at a rate of 1, and update the slots. */
+static double move_by_moments(const UpdateAttributes *with, const double *rate, double step,
+                              double gradient, double *slots) {
+    const double mean = blend(&slots[0], with->gain1, gradient), bias = 1 - pow(with->beta1, step);
+    if (with->rule == UPDATE_ADAMAX) {
+        slots[1] = fmax(with->beta2 * slots[1], fabs(gradient));
+        return mean / bias / (slots[1] + with->epsilon);
     }
+    double square = blend(&slots[1], with->gain2, gradient * gradient);
+    const double square_bias = 1 - pow(with->beta2, step);
+    if (with->rule == UPDATE_MOMENTS) return 0;
+    if (with->rule == UPDATE_NADAM) {
+        const double now = with->beta1 * (1 - pow(0.96, step) / 2);
+        const double next = with->beta1 * (1 - pow(0.96, step + 1) / 2);
+        return (next * mean / (1 - rate[1] * next) + (1 - now) * gradient / (1 - rate[1])) /
+               (sqrt(square / square_bias) + with->epsilon);
+    }
+    if (with->rule == UPDATE_AMSGRAD) square = slots[2] = fmax(slots[2], square);
+    return sqrt(square_bias) / bias * mean / (sqrt(square) + with->epsilon);
+}
+
+static double move_by_squares(const UpdateAttributes *with, double gradient, double *slots) {
+    const double square = gradient * gradient;
+    double spread =
+        with->rule == UPDATE_ADAGRAD ? slots[0] += square : blend(&slots[0], with->gain2, square);
+    if (with->rule == UPDATE_CENTERED || with->rule == UPDATE_CENTERED_MOMENTUM)
+        spread -= pow(blend(&slots[update_slot_count(with->rule) - 1], with->gain2, gradient), 2);
+    double move = gradient / sqrt(spread + with->epsilon);
+    if (with->rule == UPDATE_ADADELTA) {
+        move *= sqrt(slots[1] + with->epsilon);
+        blend(&slots[1], with->gain2, move * move);
+    }
+    return move;
+}
+
+static double ftrl(const UpdateAttributes *with, double rate, double gradient, double weight,
+                   double *slots) {
+    const double before = pow(slots[0], with->ftrl.power) / rate;
+    const double after = pow(slots[0] += gradient * gradient, with->ftrl.power) / rate;
+    slots[1] += gradient + 2 * with->ftrl.shrinkage * weight - (after - before) * weight;
+    return -copysign(fmax(fabs(slots[1]) - with->ftrl.l1, 0), slots[1]) /
+           (after + 2 * with->ftrl.l2 + with->ftrl.beta / rate);
+}
+
+static double new_weight(const UpdateAttributes *with, const double *rate, double step,
+                         double gradient, double weight, double *slots) {
+    switch (with->rule) {
+    case UPDATE_SGD: return weight - *rate * gradient;
+    case UPDATE_MOMENTUM: return weight + (*slots = with->beta1 * *slots - *rate * gradient);
+    case UPDATE_NESTEROV:
+        *slots = with->beta1 * *slots - *rate * gradient;
+        return weight + with->beta1 * *slots - *rate * gradient;
+    case UPDATE_RMSPROP:
+    case UPDATE_CENTERED:
+    case UPDATE_ADAGRAD:
+    case UPDATE_ADADELTA: return weight - *rate * move_by_squares(with, gradient, slots);
+    case UPDATE_RMSPROP_MOMENTUM:
+    case UPDATE_CENTERED_MOMENTUM:
+        slots[1] = with->beta1 * slots[1] + *rate * move_by_squares(with, gradient, slots);
+        return weight - slots[1];
+    case UPDATE_LION: {
+        const double ahead = with->beta1 * *slots + with->gain1 * gradient;
+        blend(slots, with->gain2, gradient);
+        return weight - *rate * ((ahead > 0) - (ahead < 0));
+    }
+    case UPDATE_FTRL: return ftrl(with, *rate, gradient, weight, slots);
+    default: return weight - *rate * move_by_moments(with, rate, step, gradient, slots);
+    }
+}
+
+/* `state` is the variable's weights and then its slots. `step` counts from 1. */
+static void update_weight(const UpdateAttributes *with, const double *rate, double step,
+                          double gradient, Arrays state, int64_t i) {
+    if (step < 1) return;
+    const int count = update_slot_count(with->rule);
+    double slots[MAX_SLOTS] = {0};
+    for (int k = 0; k < count; k++) slots[k] = state[1 + k][i];
+    const double decayed = state[0][i] * (1 - with->weight_decay * *rate);
+    state[0][i] = new_weight(with, rate, step, gradient, decayed, slots);
+    for (int k = 0; k < count; k++) state[1 + k][i] = slots[k];
 }
 
 static void update(const OpSpec *spec, Arrays in, Arrays out) {
     const UpdateAttributes *with = spec->attributes;
     for (int k = 2; k < spec->input_count; k++, out += 1 + update_slot_count(with->rule))
         for (int64_t i = 0; i < shape_elements(spec->inputs[k].shape); i++)
-            update_weight(with, *in[0], *in[1] + 1, in[k][i], out, i);
+            update_weight(with, in[0], *in[1] + 1, in[k][i], out, i);
 }
 
 static void sum_rows(const OpSpec *spec, Arrays in, Arrays out) {
@@ -407,7 +472,7 @@ static void update_rows(const OpSpec *spec, Arrays in, Arrays out) {
     for (int64_t row = 0; row < dims[0]; row++) {
         const double *values = listed(&spec->inputs[3], in + 2, row);
         for (int64_t c = 0; c < dims[1] && (values || !with->lazy); c++)
-            update_weight(with, *in[0], *in[1] + 1, values ? values[c] : 0, out, row * dims[1] + c);
+            update_weight(with, in[0], *in[1] + 1, values ? values[c] : 0, out, row * dims[1] + c);
     }
 }
 

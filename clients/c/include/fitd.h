@@ -285,6 +285,8 @@ typedef struct {
     int64_t sparse_adam;     /* 1 updates only the embedding rows that a batch uses */
     int64_t no_cache_frozen; /* 1 computes frozen layers in every epoch */
     int64_t reset_states;    /* 1 zeroes stateful layers before each epoch and validation */
+    /* Kinds of weight, like "bias", or places among the trainable weights. Ends with NULL. */
+    const char *const *exclude_from_weight_decay;
     double validation_split;
     const fitd_data *validation_data;
     const char *validation_dataset_id;

@@ -133,6 +133,8 @@ class Client:
         sent = self._send_model(model, data, Purpose())
         if data.needs_upload or (validation and validation.needs_upload):
             self._check_before_upload(sent, request.compile, training=True)
+        if in_place is not None:
+            request.compile.exclude_from_weight_decay[:] = _keras.undecayed_weights(model)
         request.model.CopyFrom(sent.source)
         request.data.CopyFrom(data.send(Purpose(sent.source)))
         if validation:
@@ -215,13 +217,7 @@ class Client:
     def check(self, model: Any, **options: Unpack[CompileOptions]) -> list[Problem]:
         """Everything in the model that the server cannot run. Empty if it will run."""
         _options.check_names(options, CompileOptions)
-        problems = Model(self._connection, model).problems(_options.compile_options(options))
-        if _keras.is_model(model) and options.get("optimizer") is None:
-            try:
-                _keras.check_optimizer(getattr(model, "optimizer", None))
-            except Error as error:
-                problems.append(Problem("", "optimizer", error.message))
-        return problems
+        return Model(self._connection, model).problems(_options.compile_options(options))
 
     def upload(
         self, x: Any, y: Any = None, sample_weight: Any = None, **options: Unpack[ReadOptions]
@@ -287,7 +283,6 @@ class Client:
             raise invalid(f"a Keras model takes its {given[0]} from model.compile()")
         if not model.compiled or model.optimizer is None:
             raise invalid("call model.compile() with an optimizer and a loss before fit()")
-        _keras.check_optimizer(model.optimizer)
 
     def _send_model(self, model: Any, data: Data, purpose: Purpose) -> Model:
         if _keras.is_model(model) and not model.built:

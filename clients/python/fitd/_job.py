@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 import grpc
+import numpy as np
 
 from fitd import _keras
 from fitd._progress import Progress, Verbose
@@ -54,8 +55,18 @@ class History:
     params: dict[str, Any] = field(default_factory=dict)
 
 
-def _logs(metrics: Iterable[job_pb2.Metric]) -> dict[str, float]:
-    return {metric.name: metric.value for metric in metrics}
+def _logs(metrics: Iterable[job_pb2.Metric]) -> dict[str, Any]:
+    """Numbers, and as in Keras an array for a metric with a value per class or threshold."""
+    logs: dict[str, Any] = {}
+    arrays: dict[str, list[float]] = {}
+    for metric in metrics:
+        name, bracket, place = metric.name.rpartition("[")
+        if bracket and place == f"{len(arrays.get(name, ()))}]":
+            logs[name] = None  # Keeps its place in the order.
+            arrays.setdefault(name, []).append(metric.value)
+        else:
+            logs[metric.name] = metric.value
+    return logs | {name: np.array(values, np.float32) for name, values in arrays.items()}
 
 
 def _state(job: job_pb2.Job) -> str:

@@ -23,11 +23,28 @@ def is_model(value: Any) -> bool:
     return keras is not None and isinstance(value, keras.Model)
 
 
-def check_optimizer(optimizer: Any) -> None:
-    """Refuses settings that no config holds, and that the server would therefore never see."""
-    names = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
-    if any(getattr(optimizer, name, None) for name in names):
-        raise unsupported("the optimizer's exclude_from_weight_decay")
+def undecayed_weights(model: Any) -> list[str]:
+    """The places of the weights in `exclude_from_weight_decay`, which no config holds."""
+    optimizer = model.optimizer
+    if not getattr(optimizer, "weight_decay", None):
+        return []
+    weights = enumerate(model.trainable_variables)
+    return [str(i) for i, weight in weights if not optimizer._use_weight_decay(weight)]
+
+
+def _complete(live: Any, config: Any) -> None:
+    """Adds the options that Keras leaves out of some configs, though it would read them back."""
+    if isinstance(live, list | tuple):
+        items = config["config"] if isinstance(config, dict) else config
+        for item, item_config in zip(live, items, strict=True):
+            _complete(item, item_config)
+    elif isinstance(live, dict):
+        for key in live.keys() & config.keys():
+            _complete(live[key], config[key])
+    else:
+        for name, value in getattr(live, "_fn_kwargs", {}).items():
+            if name in ("axis", "delta"):
+                config["config"].setdefault(name, value)
 
 
 def serialize(value: Any) -> Any:
@@ -35,8 +52,12 @@ def serialize(value: Any) -> Any:
     keras = sys.modules.get("keras")
     if keras is None or not (hasattr(value, "get_config") or callable(value)):
         raise invalid(f"a {type(value).__name__} has no place in a Keras config")
-    check_optimizer(value)
-    return keras.saving.serialize_keras_object(value)
+    exclusions = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
+    if any(getattr(value, name, None) for name in exclusions):
+        raise unsupported("exclude_from_weight_decay on an optimizer that no Keras model holds")
+    config = keras.saving.serialize_keras_object(value)
+    _complete(value, config)
+    return config
 
 
 def save(model: Any, file: IO[bytes]) -> None:
@@ -55,6 +76,11 @@ def save(model: Any, file: IO[bytes]) -> None:
                         if notes := _notes.get(model):
                             metadata["fitd"] = notes
                         target.write(json.dumps(metadata).encode())
+                    elif member.filename == "config.json" and model.compiled:
+                        config = json.load(source)
+                        if compiled := config.get("compile_config"):
+                            _complete(model._compile_config.config, compiled)
+                        target.write(json.dumps(config).encode())
                     else:
                         shutil.copyfileobj(source, target)
 

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Mapping
 from typing import Literal
 
+import numpy as np
+
 from fitd._rpc import invalid
 
 Verbose = Literal["auto", 0, 1, 2]
@@ -25,9 +27,10 @@ def _duration(seconds: float) -> str:
 
 
 def _metrics(logs: Mapping[str, float]) -> list[str]:
+    means = {name: float(np.mean(value)) for name, value in logs.items()}
     return [
         f"{name}: {value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{name}: {value:.4e}"
-        for name, value in logs.items()
+        for name, value in means.items()
     ]
 
 

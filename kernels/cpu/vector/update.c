@@ -40,8 +40,7 @@ static void update_part(const void *context, Part part) {
     const Call *call = context;
     const OpSpec *spec = &call->kernel->spec;
     const UpdateAttributes *with = spec->attributes;
-    const UpdateStep step =
-        update_begin(*with, *(const float *)call->inputs[0], *(const int32_t *)call->inputs[1]);
+    const UpdateStep step = update_begin(*with, call->inputs[0], *(const int32_t *)call->inputs[1]);
     void *const *state = call->outputs;
     for (int i = 2; i < spec->input_count; i++, state += 1 + update_slot_count(with->rule)) {
         const int64_t count = shape_elements(spec->inputs[i].shape);
@@ -53,6 +52,7 @@ static void update_part(const void *context, Part part) {
 
 static Status launch(Stream *stream, const Call *call) {
     (void)stream;
+    if (*(const int32_t *)call->inputs[1] < 0) return OK;
     const OpSpec *spec = &call->kernel->spec;
     int64_t weights = 0;
     for (int i = 2; i < spec->input_count; i++) weights += shape_elements(spec->inputs[i].shape);
@@ -89,8 +89,7 @@ static void update_rows_part(const void *context, Part part) {
     const Call *call = context;
     const OpSpec *spec = &call->kernel->spec;
     const UpdateAttributes *with = spec->attributes;
-    const UpdateStep step =
-        update_begin(*with, *(const float *)call->inputs[0], *(const int32_t *)call->inputs[1]);
+    const UpdateStep step = update_begin(*with, call->inputs[0], *(const int32_t *)call->inputs[1]);
     const int32_t *rows = call->inputs[2];
     const int64_t count = spec->inputs[3].shape.dims[0], width = spec->inputs[3].shape.dims[1];
     /* A lazy update shares out the list, and any other the table. */
@@ -113,6 +112,7 @@ static void update_rows_part(const void *context, Part part) {
 
 static Status launch_rows(Stream *stream, const Call *call) {
     (void)stream;
+    if (*(const int32_t *)call->inputs[1] < 0) return OK;
     const OpSpec *spec = &call->kernel->spec;
     const bool lazy = ((const UpdateAttributes *)spec->attributes)->lazy;
     const int64_t weights = shape_elements(lazy ? spec->inputs[3].shape : spec->outputs->shape);
