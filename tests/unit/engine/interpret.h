@@ -36,7 +36,7 @@ static double from_lane(const Value *value, const Lane *lane) {
 
 static double element(const Interpreter *in, const Value *value, int64_t flat) {
     const Node *node = value->node;
-    const Value *x = node->input_count ? node->inputs[0] : NULL;
+    const Value *x = node->input_count ? node->inputs[0] : value; /* a source reads no x */
     const Shape at = unravel(value_shape(value), flat), shape = value_shape(x);
     const Region *region = node->attributes;
     Shape from = at;

@@ -68,7 +68,6 @@ static void unmake(Problem *p) {
 }
 
 static double loss_at(const Problem *p, double **variables) {
-    if (!p->loss) return NAN;
     Interpreter in = interpret(p->g, p->loss->node->number + 1, variables);
     const double loss = element(&in, p->loss, 0);
     arena_clear(&in.arena);
