@@ -41,6 +41,7 @@ static const struct {
     USE(validation_freq, FOR_FIT),
     USE(validation_epochs, FOR_FIT),
     USE(class_weight, FOR_FIT),
+    USE(callbacks, FOR_FIT),
     USE(seed, FOR_JOB),
     USE(steps_per_execution, FOR_JOB),
     USE(unrolled_steps_per_execution, FOR_JOB),
@@ -250,6 +251,8 @@ static void copy_options(const fitd_request *given, Request *request) {
     fit->validation_epochs = (int64_t *)given->validation_epochs;
     while (fit->validation_epochs && fit->validation_epochs[fit->n_validation_epochs])
         fit->n_validation_epochs++;
+    fit->callbacks = (char **)given->callbacks;
+    while (fit->callbacks && fit->callbacks[fit->n_callbacks]) fit->n_callbacks++;
     request->steps = given->steps;
 }
 

@@ -182,7 +182,8 @@ static Status fill_job(Arena *arena, const void *message, void *result) {
 static Status fill_event(Arena *arena, const void *message, void *result) {
     const Fitd__V1__Event *from = message;
     fitd_event *event = result;
-    *event = (fitd_event){from->job_id, from->sequence, seconds_of(from->time), .message = ""};
+    *event = (fitd_event){from->job_id, from->sequence, seconds_of(from->time), .message = "",
+                          .model_id = ""};
     switch (from->kind_case) {
     case FITD__V1__EVENT__KIND_STATE: {
         if (!from->state->job) return bad_reply("a state event without its job");
@@ -203,6 +204,13 @@ static Status fill_event(Arena *arena, const void *message, void *result) {
     case FITD__V1__EVENT__KIND_EPOCH:
         event->kind = FITD_EVENT_EPOCH;
         event->progress = progress_of_epoch(arena, from->epoch);
+        return allocated(event->progress);
+    case FITD__V1__EVENT__KIND_CHECKPOINT:
+        if (!from->checkpoint->progress)
+            return bad_reply("a checkpoint event without its progress");
+        event->kind = FITD_EVENT_CHECKPOINT;
+        event->model_id = from->checkpoint->model_id;
+        event->progress = progress_of_batch(arena, from->checkpoint->progress);
         return allocated(event->progress);
     default: return OK;
     }

@@ -53,6 +53,9 @@ static void show_event(const Watch *watch, const fitd_event *event) {
         terminal_bar(terminal, (Bar){title.text, NULL, (double)progress->batch + 1,
                                      (double)progress->batches, progress->seconds, progress->logs,
                                      progress->log_count, .only_live = !fitting});
+    } else if (progress && event->kind == FITD_EVENT_CHECKPOINT) {
+        terminal_line(terminal, stdout, "%s%s - checkpoint after batch %.0f: %s", stamp.text,
+                      title.text, (double)progress->batch + 1, event->model_id);
     } else if (progress && event->kind == FITD_EVENT_EPOCH && fitting) {
         terminal_line(terminal, stdout, "%s%s - %s - %s/step%s", stamp.text, title.text,
                       duration_text(progress->seconds + progress->validation_seconds).text,

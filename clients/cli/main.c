@@ -243,6 +243,8 @@ static const Option options[] = {
      "validate after every Nth epoch"},
     {"--validation-epochs", NULL, "N,...", TRAINING, parse_counts, AT(request.validation_epochs),
      "validate after these epochs"},
+    {"--callback", NULL, "NAME", TRAINING, parse_list, AT(request.callbacks),
+     "a name or JSON; may be repeated"},
     {"--optimizer", NULL, "NAME", COMPILING, parse_text, AT(request.optimizer),
      "replaces the model's; a name or JSON"},
     {"--loss", NULL, "NAME", COMPILING, parse_text, AT(request.loss), "likewise"},

@@ -8,10 +8,12 @@
 #include "engine/pool/pool.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/queue.h>
 
+#include "common/clock.h"
 #include "engine/compile/cache.h"
 #include "engine/pool/machine.h"
 
@@ -34,6 +36,8 @@ typedef struct Entry {
     bool busy;     /* a worker has it */
     bool admitted; /* its memory is counted */
     bool cancelled;
+    bool woken;       /* since a worker last took it */
+    double wake_time; /* until which it waits for an answer, or 0 */
     atomic_bool interrupt;
 } Entry;
 
@@ -65,9 +69,13 @@ static bool is_unopened(const Entry *entry) {
     return !entry->busy && !entry->job;
 }
 
-static void interrupt_all(const struct Queue *queue) {
-    for (Entry *e = TAILQ_FIRST(queue); e && !is_unopened(e); e = TAILQ_NEXT(e, link))
+static void interrupt_from(Entry *first) {
+    for (Entry *e = first; e && !is_unopened(e); e = TAILQ_NEXT(e, link))
         if (e->busy) atomic_store(&e->interrupt, true);
+}
+
+static void interrupt_all(const struct Queue *queue) {
+    interrupt_from(TAILQ_FIRST(queue));
 }
 
 /* Ordinary jobs leave a tenth for predictions, unless one needs it all for itself. */
@@ -101,6 +109,7 @@ static Entry *next_in(const Pool *pool, const struct Queue *queue) {
     for (Entry *e = TAILQ_FIRST(queue); e; e = TAILQ_NEXT(e, link)) {
         bool blocked = ahead > (e->request.urgent ? PASSABLE_URGENT_JOBS : 0);
         if (is_unopened(e)) return blocked ? NULL : e;
+        if (e->wake_time > 0) continue;
         if (!e->busy && (e->admitted || (!blocked && memory_is_free(pool, e)))) return e;
         ahead += !e->admitted;
     }
@@ -112,7 +121,7 @@ static Entry *next_to_run(Pool *pool) {
         Entry *entry = next_in(pool, &pool->queues[q]);
         if (!entry) continue;
         if (cores_wanted(entry) <= pool->free_cores) return entry;
-        if (q == URGENT) interrupt_all(&pool->queues[ORDINARY]);
+        interrupt_from(q == URGENT ? TAILQ_FIRST(&pool->queues[ORDINARY]) : entry);
         return NULL;
     }
     return NULL;
@@ -206,6 +215,7 @@ static void run_stage(Pool *pool, Entry *entry) {
         entry->seat->jobs++;
     }
     entry->busy = true;
+    entry->woken = false;
     atomic_store(&entry->interrupt, false);
     pool->free_cores -= cores;
     pthread_cond_signal(&pool->changed); /* the next entry may fit beside this one */
@@ -222,15 +232,30 @@ static void run_stage(Pool *pool, Entry *entry) {
     if (!status && !finished && (entry->cancelled || pool->stopping))
         status = stopped_outcome(entry);
     entry->busy = false;
+    if (!status && !entry->woken && job_wait_seconds(job) > 0)
+        entry->wake_time = clock_seconds() + job_wait_seconds(job);
     if (!status && !finished) return;
     TAILQ_REMOVE(queue_of(pool, entry), entry, link);
     close_entry(pool, entry, status);
+}
+
+/* Ends the waits that are over, and gives the time at which the next one is, or 0. */
+static double end_waits(Pool *pool) {
+    const double now = clock_seconds();
+    double next = 0;
+    for (Entry *e = TAILQ_FIRST(&pool->queues[ORDINARY]); e && !is_unopened(e);
+         e = TAILQ_NEXT(e, link)) {
+        if (e->wake_time <= now) e->wake_time = 0;
+        if (e->wake_time > 0 && (next == 0 || e->wake_time < next)) next = e->wake_time;
+    }
+    return next;
 }
 
 static void *work(void *argument) {
     Pool *pool = argument;
     pthread_mutex_lock(&pool->lock);
     for (;;) {
+        const double wake_time = end_waits(pool);
         Entry *entry = TAILQ_FIRST(&pool->queues[ENDING]);
         if (entry) {
             TAILQ_REMOVE(&pool->queues[ENDING], entry, link);
@@ -239,6 +264,9 @@ static void *work(void *argument) {
             break;
         } else if ((entry = next_to_run(pool))) {
             run_stage(pool, entry);
+        } else if (wake_time > 0) {
+            const struct timespec time = {(time_t)wake_time, (long)(fmod(wake_time, 1) * 1e9)};
+            pthread_cond_timedwait(&pool->changed, &pool->lock, &time);
         } else {
             pthread_cond_wait(&pool->changed, &pool->lock);
         }
@@ -251,7 +279,12 @@ Status pool_create(const PoolOptions *options, Pool **pool) {
     Status status = OK;
     Pool *p = calloc(1, sizeof *p);
     TRY(allocated(p));
-    *p = (Pool){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    *p = (Pool){.lock = PTHREAD_MUTEX_INITIALIZER};
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&p->changed, &monotonic);
+    pthread_condattr_destroy(&monotonic);
     for (int q = 0; q < QUEUE_COUNT; q++) TAILQ_INIT(&p->queues[q]);
     p->cores = p->free_cores = options->cores ? options->cores : machine_cores("");
     p->memory_limit = options->memory_limit ? options->memory_limit : pool_default_memory();
@@ -289,7 +322,7 @@ static bool has_spare_worker(const Pool *pool) {
     for (int q = 0; q < QUEUE_COUNT; q++) {
         for (Entry *e = TAILQ_FIRST(&pool->queues[q]); e; e = TAILQ_NEXT(e, link)) {
             if (q == ORDINARY && is_unopened(e)) break;
-            wanted += q != ORDINARY || e->busy;
+            wanted += q != ORDINARY || e->busy || e->woken;
             if (wanted > pool->worker_count) return false;
         }
     }
@@ -337,6 +370,17 @@ void pool_cancel(Pool *pool, uint64_t ticket) {
     }
     if (entry && !entry->busy) {
         move_to_ending(pool, entry);
+        call_a_worker(pool);
+    }
+    pthread_mutex_unlock(&pool->lock);
+}
+
+void pool_wake(Pool *pool, uint64_t ticket) {
+    pthread_mutex_lock(&pool->lock);
+    Entry *entry = find_entry(pool, ticket);
+    if (entry) entry->woken = true;
+    if (entry && entry->wake_time > 0) {
+        entry->wake_time = 0;
         call_a_worker(pool);
     }
     pthread_mutex_unlock(&pool->lock);

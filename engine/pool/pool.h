@@ -1,7 +1,8 @@
 /* Runs jobs on worker threads, and owns the cores and the memory that they use.
  *
  * Jobs start in order, each when all its threads and all its memory are free. An urgent job takes
- * the cores of others, which go on where they were once it is done. Any thread may call. */
+ * the cores of others, which go on where they were once it is done. A job that waits for an answer
+ * keeps only its memory, and then takes its cores back from later jobs. Any thread may call. */
 #ifndef ENGINE_POOL_POOL_H
 #define ENGINE_POOL_POOL_H
 
@@ -39,6 +40,9 @@ void pool_destroy(Pool *pool);
 MUST_CHECK Status pool_submit(Pool *pool, const PoolRequest *request, uint64_t *ticket);
 /* Never waits, and does nothing for a job that has ended. */
 void pool_cancel(Pool *pool, uint64_t ticket);
+
+/* Likewise. The job's answer may have come; see `job_wait_seconds`. */
+void pool_wake(Pool *pool, uint64_t ticket);
 
 typedef struct {
     int cores, workers;

@@ -92,6 +92,14 @@ Status instance_read(Instance *in, const Variable *variable, void *values) {
                                            variable_bytes(variable)));
 }
 
+static Status read_variable(void *instance, const Variable *variable, void *values) {
+    return instance_read(instance, variable, values);
+}
+
+Status instance_export(Instance *in, const Model *model, Archive **archive) {
+    return model_export(model, in->table, read_variable, in, archive);
+}
+
 /* The pass before ended by reading its reports, so no copy is still using the staging memory. */
 Status instance_begin_pass(Instance *in, const int32_t cursors[CURSOR_COUNT]) {
     Status status = OK;

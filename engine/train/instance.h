@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #include "engine/compile/plan.h"
+#include "engine/keras/model.h"
 
 typedef struct Instance Instance;
 typedef struct Routine Routine; /* a plan, bound to an instance and to its feeds */
@@ -22,6 +23,9 @@ void instance_destroy(Instance *instance);
  * routine fold and pack its weights afresh. */
 MUST_CHECK Status instance_write(Instance *instance, const Variable *variable, const void *values);
 MUST_CHECK Status instance_read(Instance *instance, const Variable *variable, void *values);
+
+/* `model_export`, with the variables as they are now. */
+MUST_CHECK Status instance_export(Instance *instance, const Model *model, Archive **archive);
 
 /* Sets the cursors, and puts the reports back to their first values. */
 MUST_CHECK Status instance_begin_pass(Instance *instance, const int32_t cursors[CURSOR_COUNT]);

@@ -1,14 +1,15 @@
-/* A job is a few passes, the state that they share, and a cursor that says how far it is. */
+/* A job is a few passes and the state that they share. This file makes them, and loop.c runs them.
+ */
 #include "engine/train/job.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "common/checked.h"
+#include "engine/data/file.h"
 #include "engine/train/labels.h"
-#include "engine/train/pass.h"
+#include "engine/train/loop.h"
 #include "engine/train/stateful.h"
 #include "engine/train/tuning.h"
 
@@ -16,45 +17,6 @@ enum {
     DEFAULT_BATCH_SIZE = 32,
     RING_HALF_BYTES = 64 << 20, /* at most, unless one batch is more */
 };
-
-struct Job {
-    JobOptions options;
-    JobListener listener;
-    Model *model;
-    StateTable state;
-    /* Those of each epoch: the job's own, and a fit's validation. Then those that run once, before
-     * the first epoch, to fill their caches. */
-    Pass passes[4];
-    int pass_count, filler_count;
-    Arena arena, results;
-
-    /* From `job_compile` on: */
-    Stream *stream;
-    int64_t unrolled;
-    /* From the first `job_advance` on: */
-    Instance *instance;
-    LogEntry *logs; /* of both passes */
-
-    int filled; /* caches */
-    int64_t epoch;
-    int pass;
-    bool in_pass;
-    double seconds[2]; /* of each pass in this epoch, without the time that the job waited */
-};
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
-#define FOR_ALL_PASSES(pass, job)                                                                  \
-    for (__auto_type pass = (job)->passes;                                                         \
-         (pass) < (job)->passes + (job)->pass_count + (job)->filler_count; (pass)++)
-
-static Status in_pass(const Job *job, const Pass *pass, Status status) {
-    return pass->use == job->options.use ? status : status_context(status, "validation data");
-}
 
 /* Creating */
 
@@ -135,7 +97,6 @@ Status job_create(const JobOptions *options, Model *model, const Dataset *data,
     JobOptions *o = &j->options;
     if (!o->epochs) o->epochs = 1;
     if (!o->steps_per_execution) o->steps_per_execution = model_steps_per_execution(model);
-    j->epoch = o->initial_epoch;
     Dataset own = *data, held_out = validation ? *validation : (Dataset){0};
     TRY(labels_match(model, o->use, &j->arena, &own));
     TRY(status_context(labels_match(model, USE_EVALUATE, &j->arena, &held_out), "validation data"));
@@ -143,6 +104,8 @@ Status job_create(const JobOptions *options, Model *model, const Dataset *data,
     TRY(lower_passes(j));
     if (o->reset_states && !stateful_has_state(&j->state))
         TRY(INVALID("reset_states needs a stateful layer"));
+    const Trainee trainee = {o, &j->listener, model, &j->state, &j->passes[0].step};
+    TRY(callbacks_create(trainee, &j->callbacks));
     *job = j;
     j = NULL;
 done:
@@ -161,6 +124,7 @@ void job_destroy(Job *job) {
     if (ops && !refusal) ops->leave(job->stream);
     if (ops) ops->stream_destroy(job->stream);
     status_free(refusal);
+    callbacks_destroy(job->callbacks);
     state_clear(&job->state);
     model_destroy(job->model);
     arena_clear(&job->arena);
@@ -170,27 +134,25 @@ void job_destroy(Job *job) {
 
 /* Compiling */
 
-static int64_t work_bytes(const Job *job) {
+int64_t job_work_bytes(const Job *job) {
     int64_t bytes = 0;
     FOR_ALL_PASSES (pass, job) bytes = max_i64(bytes, pass_work_bytes(pass));
     return bytes;
 }
 
-static int64_t output_bytes(const HostTensor *output) {
-    return shape_elements(output->shape) * dtype_size(output->dtype);
-}
-
 static JobNeeds find_needs(const Job *job) {
     const Device *device = job->stream->device;
     JobNeeds needs = {.threads = job->stream->threads};
-    int64_t own = job->state.bytes + job->state.report_bytes + work_bytes(job);
+    int64_t own = job->state.bytes + job->state.report_bytes + job_work_bytes(job);
     *(device->is_host ? &needs.host_bytes : &needs.device_bytes) = own;
     if (job->options.use == USE_FIT) needs.host_bytes += job->state.bytes; /* for the export */
+    needs.host_bytes += callbacks_host_bytes(job->callbacks);
     FOR_ALL_PASSES (pass, job) {
         if (!device->is_host) needs.device_bytes += feed_device_bytes(&pass->data);
         if (pass->data.half_batches) needs.host_bytes += feed_device_bytes(&pass->data);
         for (int i = 0; pass->outputs && i < pass->step.output_count; i++)
-            if (!checked_add(needs.host_bytes, output_bytes(&pass->outputs[i]), &needs.host_bytes))
+            if (!checked_add(needs.host_bytes, host_tensor_bytes(&pass->outputs[i]),
+                             &needs.host_bytes))
                 needs.host_bytes = INT64_MAX;
     }
     return needs;
@@ -274,7 +236,7 @@ static Status plan_job(Job *job, PlanCache *cache, JobNeeds budget) {
     job->unrolled = tune_unrolling(launches, &job->options);
     if (device->is_host || find_needs(job).device_bytes <= device_budget) return OK;
 
-    int64_t room = device_budget - job->state.bytes - job->state.report_bytes - work_bytes(job);
+    int64_t room = device_budget - job->state.bytes - job->state.report_bytes - job_work_bytes(job);
     stream_the_data(job, room / 2);
     TRY(lower_passes(job));
     TRY(compile_passes(job, cache));
@@ -306,181 +268,17 @@ done:
     return status;
 }
 
-/* Running */
-
-static Status load_state(Job *job) {
-    Status status = OK;
-    int64_t largest = 1;
-    for (int i = 0; i < job->state.count; i++)
-        largest = max_i64(largest, variable_bytes(job->state.variables[i]));
-    void *values = malloc((size_t)largest);
-    TRY(allocated(values));
-    for (int i = 0; i < job->state.count; i++) {
-        const Variable *variable = job->state.variables[i];
-        if (variable->role != ROLE_WEIGHT && variable->role != ROLE_OPTIMIZER) continue;
-        TRY(model_load_variable(job->model, variable, job->options.seed, values));
-        TRY(instance_write(job->instance, variable, values));
-    }
-    model_drop_weights(job->model);
-done:
-    free(values);
-    return status;
-}
-
-static Status allocate_outputs(Job *job, Pass *pass) {
-    Status status = OK;
-    for (int i = 0; pass->outputs && i < pass->step.output_count; i++) {
-        HostTensor *output = &pass->outputs[i];
-        TRY(allocated(output->data = arena_alloc(&job->results, 1, (size_t)output_bytes(output))));
-    }
-done:
-    return status;
-}
-
-static void warn_of_short_data(const Job *job) {
-    const JobOptions *o = &job->options;
-    for (int i = 0; i < job->pass_count; i++) {
-        const int64_t steps = i ? o->validation_steps : o->steps, batches = job->passes[i].batches;
-        const int64_t epochs = i ? 1 : o->epochs - o->initial_epoch;
-        if (steps && batches % steps && steps * epochs > batches)
-            log_printf(&job->listener.logger, LOG_WARNING,
-                       "the %sdata runs out after %" PRId64 " batches, so %s then has %" PRId64
-                       " steps and not %" PRId64,
-                       i ? "validation " : "", batches,
-                       job->passes[i].use == USE_FIT ? "an epoch" : "the evaluation",
-                       batches % steps, steps);
-    }
-}
-
-static Status start(Job *job) {
-    Status status = OK;
-    const JobOptions *o = &job->options;
-    const Device *device = job->stream->device;
-    if (job->listener.started) job->listener.started(job->listener.context, o, device);
-    log_printf(&job->listener.logger, LOG_INFO,
-               "running on %s with threads=%" PRId64 ", steps_per_execution=%" PRId64
-               ", unrolled_steps_per_execution=%" PRId64 ", seed=%" PRIu64,
-               device->name, o->threads, o->steps_per_execution, job->unrolled, o->seed);
-    for (int i = 0; i < job->passes[0].step.note_count; i++)
-        log_printf(&job->listener.logger, LOG_INFO, "%s", job->passes[0].step.notes[i]);
-
-    warn_of_short_data(job);
-
-    TRY(instance_create(job->stream, &job->state, work_bytes(job), &job->instance));
-    TRY(load_state(job));
-    TRY(stateful_reset(&job->state, job->instance));
-    FOR_ALL_PASSES (pass, job) {
-        TRY(allocate_outputs(job, pass));
-        if (!pass->filler) TRY(pass_bind(pass, job->instance, job->stream, job->unrolled));
-    }
-    int log_count = job->passes[0].step.report_count;
-    if (job->pass_count > 1) log_count += job->passes[1].step.report_count;
-    TRY(allocated(job->logs = ARENA_NEW(&job->arena, LogEntry, log_count)));
-done:
-    return status;
-}
-
-/* With the logs of the first `pass_count` passes. */
-static void tell(Job *job, void (*listen)(void *, const Progress *), int pass_count) {
-    Progress progress = {.epoch = job->epoch,
-                         .epochs = job->options.epochs,
-                         .batch = job->passes[0].batch - job->passes[0].first - 1,
-                         .batches = job->passes[0].end - job->passes[0].first,
-                         .seconds = job->seconds[0],
-                         .validation_seconds = job->seconds[1],
-                         .logs = job->logs};
-    for (const Pass *pass = job->passes; pass < job->passes + pass_count; pass++)
-        for (int i = 0; i < pass->step.report_count; i++)
-            job->logs[progress.log_count++] = pass->logs[i];
-    if (listen) listen(job->listener.context, &progress);
-}
-
-static bool validates_now(const Job *job) {
-    const JobOptions *o = &job->options;
-    if (job->pass_count < 2) return false;
-    for (int i = 0; i < o->validation_epochs.count; i++)
-        if (o->validation_epochs.items[i] == (double)(job->epoch + 1)) return true;
-    return !o->validation_epochs.count && (job->epoch + 1) % max_i64(o->validation_freq, 1) == 0;
-}
-
-static Status run_one_execution(Job *job, const atomic_bool *interrupt) {
-    Status status = OK;
-    const JobOptions *o = &job->options;
-    Pass *pass = &job->passes[job->pass];
-    double began = now();
-    bool ended;
-    if (!job->in_pass && o->reset_states) TRY(stateful_reset(&job->state, job->instance));
-    if (!job->in_pass)
-        TRY(pass_begin(pass, job->instance, o->seed, job->epoch, job->epoch - o->initial_epoch,
-                       pass->use == USE_FIT ? o->steps : 0));
-    job->in_pass = true;
-    const int64_t until = round_up(pass->batch - pass->first + 1, o->steps_per_execution);
-    TRY(pass_execute(pass, job->instance, until, interrupt, &ended));
-    job->seconds[job->pass] += now() - began;
-    if (ended && job->pass == 0) tell(job, job->listener.batch, 1);
-    if (pass->batch < pass->end) return OK;
-
-    job->in_pass = false;
-    if (++job->pass == 1 && validates_now(job)) return OK;
-    tell(job, job->listener.epoch, job->pass);
-    job->pass = 0;
-    job->seconds[0] = job->seconds[1] = 0;
-    job->epoch++;
-done:
-    return in_pass(job, pass, status);
-}
-
-/* A pass is bound once its cache is full, since a GPU then takes a copy. */
-static Status fill_some_cache(Job *job, const atomic_bool *interrupt) {
-    Status status = OK;
-    Pass *filler = &job->passes[job->pass_count + job->filled];
-    bool ended;
-    if (!job->in_pass) TRY(pass_begin(filler, job->instance, job->options.seed, 0, 0, 0));
-    TRY(pass_execute(filler, job->instance, filler->batch + 1, interrupt, &ended));
-    job->in_pass = filler->batch < filler->batches;
-    if (job->in_pass) return OK;
-    job->filled++;
-    FOR_ALL_PASSES (pass, job) {
-        if (pass->filler == filler) TRY(pass_bind(pass, job->instance, job->stream, job->unrolled));
-    }
-done:
-    return in_pass(job, filler, status);
-}
-
-Status job_advance(Job *job, const atomic_bool *interrupt, bool *finished) {
-    const DeviceOps *ops = job->stream->device->ops;
-    *finished = false;
-    Status status = ops->enter(job->stream);
-    if (status) return status;
-    if (!job->instance) TRY(start(job));
-    while (job->filled < job->filler_count && !atomic_load(interrupt))
-        TRY(fill_some_cache(job, interrupt));
-    while (job->filled == job->filler_count && job->epoch < job->options.epochs &&
-           !atomic_load(interrupt))
-        TRY(run_one_execution(job, interrupt));
-    if (job->epoch < job->options.epochs) goto done;
-    TRY(pass_adopt_averages(&job->passes[0], job->instance));
-    *finished = true;
-done:
-    ops->leave(job->stream);
-    return status;
-}
-
 /* Results */
 
 Names job_class_names(const Job *job) {
     return model_data_options(job->model)->class_names;
 }
 
-static Status read_variable(void *instance, const Variable *variable, void *values) {
-    return instance_read(instance, variable, values);
-}
-
 Status job_export(Job *job, Archive **archive) {
     const DeviceOps *ops = job->stream->device->ops;
     Status status = ops->enter(job->stream);
     if (status) return status;
-    status = model_export(job->model, &job->state, read_variable, job->instance, archive);
+    status = instance_export(job->instance, job->model, archive);
     ops->leave(job->stream);
     return status;
 }

@@ -6,41 +6,15 @@
 
 #include <stdatomic.h>
 
-#include "common/log.h"
 #include "engine/compile/cache.h"
-#include "engine/train/options.h"
-#include "kernels/device.h"
+#include "engine/train/listener.h"
 
 typedef struct Job Job;
 
-typedef struct {
-    const char *name;
-    double value;
-} LogEntry;
-
-typedef struct {
-    int64_t epoch, epochs;  /* `epoch` counts from 0 */
-    int64_t batch, batches; /* `batch` is the last finished one, from 0 */
-    double seconds, validation_seconds;
-    const LogEntry *logs;
-    int log_count;
-} Progress;
-
-/* Called by the thread that advances the job, which waits for them: `batch` must be quick. What
- * they are passed lasts for the call. Any may be NULL. An evaluation reports as one epoch. */
-typedef struct {
-    void *context;
-    /* Before the first step, with all defaults filled in. These options give the same bits again.
-     */
-    void (*started)(void *context, const JobOptions *options, const Device *device);
-    void (*batch)(void *context, const Progress *progress); /* after each execution */
-    void (*epoch)(void *context, const Progress *progress);
-    Logger logger;
-} JobListener;
-
 /* Checks that options, model and data suit each other, and builds the graphs. It computes nothing
  * and takes no memory for tensors, so it also serves to validate a request. It takes `model` over,
- * whatever the outcome. The datasets outlive the job; `validation` and `listener` may be NULL. */
+ * whatever the outcome. The datasets and the options' lists outlive the job; `validation` and
+ * `listener` may be NULL. */
 MUST_CHECK Status job_create(const JobOptions *options, Model *model, const Dataset *data,
                              const Dataset *validation, const JobListener *listener, Job **job);
 void job_destroy(Job *job);
@@ -57,9 +31,12 @@ typedef struct {
 MUST_CHECK Status job_compile(Job *job, Device *device, PlanCache *cache, JobNeeds budget,
                               JobNeeds *needs);
 
-/* Works until the job is finished, or `interrupt` is set. After an error it can only be destroyed.
- */
+/* Works until the job is finished, waits for an answer, or `interrupt` is set. After an error it
+ * can only be destroyed. */
 MUST_CHECK Status job_advance(Job *job, const atomic_bool *interrupt, bool *finished);
+
+/* Above 0 if the job waits: advance it again after so long, or sooner if its answer comes. */
+double job_wait_seconds(const Job *job);
 
 /* A finished fit's model. */
 MUST_CHECK Status job_export(Job *job, Archive **archive);

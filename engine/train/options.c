@@ -9,7 +9,7 @@
 
 #include "common/checked.h"
 
-typedef enum { COUNT, FLAG, FRACTION, SEED, USE, NUMBERS } FieldType;
+typedef enum { COUNT, FLAG, FRACTION, SEED, USE, NUMBERS, TEXTS } FieldType;
 
 typedef struct {
     const char *name;
@@ -29,6 +29,7 @@ static const Field fields[] = {
     FIELD(validation_freq, COUNT),
     FIELD(validation_epochs, NUMBERS),
     FIELD(class_weight, NUMBERS),
+    FIELD(callbacks, TEXTS),
     FIELD(shuffle, FLAG),
     FIELD(cache_frozen, FLAG),
     FIELD(reset_states, FLAG),
@@ -61,6 +62,27 @@ static bool numbers_from_json(const json_t *list, Arena *arena, Numbers *numbers
     return items && json_is_array(list);
 }
 
+static json_t *texts_to_json(const Texts *texts) {
+    json_t *list = json_array();
+    for (int i = 0; i < texts->count; i++) {
+        if (json_array_append_new(list, json_string(texts->items[i])) == 0) continue;
+        json_decref(list);
+        return NULL;
+    }
+    return list;
+}
+
+static bool texts_from_json(const json_t *list, Arena *arena, Texts *texts) {
+    const char **items = ARENA_NEW(arena, const char *, json_array_size(list));
+    *texts = (Texts){items, (int)json_array_size(list)};
+    for (int i = 0; items && i < texts->count; i++) {
+        const char *text = json_string_value(json_array_get(list, (size_t)i));
+        items[i] = text ? arena_printf(arena, "%s", text) : NULL;
+        if (!items[i]) return false;
+    }
+    return items && json_is_array(list);
+}
+
 static json_t *field_to_json(FieldType type, const void *field) {
     switch (type) {
     case COUNT: return json_integer(*(const int64_t *)field);
@@ -68,6 +90,7 @@ static json_t *field_to_json(FieldType type, const void *field) {
     case FRACTION: return json_real(*(const double *)field);
     case SEED: return json_sprintf("%" PRIu64, *(const uint64_t *)field); /* past JSON's integers */
     case NUMBERS: return numbers_to_json(field);
+    case TEXTS: return texts_to_json(field);
     case USE: return json_string(uses[*(const ModelUse *)field]);
     }
     return NULL;
@@ -81,6 +104,7 @@ static bool field_from_json(FieldType type, const json_t *json, Arena *arena, vo
     case FLAG: *(bool *)field = json_is_true(json); return json_is_boolean(json);
     case FRACTION: *(double *)field = json_number_value(json); return json_is_number(json);
     case NUMBERS: return numbers_from_json(json, arena, field);
+    case TEXTS: return texts_from_json(json, arena, field);
     case SEED:
         if (text) *(uint64_t *)field = strtoull(text, &end, 10);
         return text && end != text && !*end;
@@ -117,6 +141,12 @@ Status job_options_from_json(const json_t *json, Arena *arena, JobOptions *optio
 
 static Status check_lists(const JobOptions *options) {
     const Numbers epochs = options->validation_epochs, weights = options->class_weight;
+    if (options->callbacks.count > MAX_CALLBACKS)
+        return INVALID("there are %d callbacks, and the limit is %d", options->callbacks.count,
+                       MAX_CALLBACKS);
+    for (int i = 0; i < options->callbacks.count; i++)
+        if (strlen(options->callbacks.items[i]) > MAX_CALLBACK_BYTES)
+            return INVALID("callbacks[%d] is longer than %d bytes", i, MAX_CALLBACK_BYTES);
     if (epochs.count && options->validation_freq)
         return INVALID("give validation_freq or validation_epochs, not both");
     for (int i = 0; i < epochs.count; i++)

@@ -6,7 +6,12 @@
 
 #include "engine/keras/model.h"
 
-enum { MAX_NUMBERS = 1 << 20 };
+typedef struct {
+    const char *const *items;
+    int count;
+} Texts;
+
+enum { MAX_NUMBERS = 1 << 20, MAX_CALLBACKS = 64, MAX_CALLBACK_BYTES = 1 << 20 };
 
 /* A number left at 0 takes its default. */
 typedef struct {
@@ -17,6 +22,7 @@ typedef struct {
     int64_t validation_freq;
     Numbers validation_epochs; /* counted from 1 */
     Numbers class_weight;      /* a class, its weight, the next class and so on */
+    Texts callbacks;           /* each a class's name, or JSON with its config */
     bool shuffle;
     bool cache_frozen;
     bool reset_states; /* of stateful layers, before each epoch and each validation */

@@ -7,41 +7,12 @@
 #include <string.h>
 #include <sys/random.h>
 
+#include "server/jobs/run.h"
 #include "server/rpc/message.h"
 
 /* Batch events use up numbers without a word to the disk. So each restart begins a new range, which
  * would last more than a year at 30,000 events a second. */
 #define SEQUENCES_PER_START INT64_C(1000000000000)
-
-/* An unfinished job. Whoever queues it makes its first events, and the pool's workers the rest. */
-typedef struct Run {
-    Jobs *jobs;
-    Journal *journal;
-    char id[17];
-    int64_t epochs; /* that have their event */
-
-    /* Under the lock of `jobs`: */
-    LIST_ENTRY(Run) link;
-    uint64_t ticket;
-    bool queued, cancelled;
-
-    /* From `open_run` on: */
-    Arena arena;
-    Recipe recipe;
-    OpenData data;
-    JobListener listener;
-    Status failure; /* to store an event */
-
-    char owner[];
-} Run;
-
-struct Jobs {
-    JobsOptions options;
-    pthread_mutex_t lock;
-    Pool *pool; /* NULL once it has stopped */
-    LIST_HEAD(, Run) runs;
-    int64_t run_count;
-};
 
 Status random_bytes(void *bytes, size_t count) {
     if (getrandom(bytes, count, 0) == (ssize_t)count) return OK;
@@ -52,15 +23,13 @@ static Status stopping(void) {
     return status_new(STATUS_UNAVAILABLE, "the server is stopping");
 }
 
-/* Under the lock. */
-static Run *find_run(Jobs *jobs, const char *id) {
+Run *run_find(Jobs *jobs, const char *id) {
     Run *run = LIST_FIRST(&jobs->runs);
     while (run && strcmp(run->id, id) != 0) run = LIST_NEXT(run, link);
     return run;
 }
 
-/* Under the lock. */
-static void cancel_run(Run *run) {
+void run_cancel(Run *run) {
     run->cancelled = true;
     if (run->queued && run->jobs->pool) pool_cancel(run->jobs->pool, run->ticket);
 }
@@ -96,124 +65,9 @@ static void run_destroy(Run *run) {
     journal_release(run->journal);
     open_data_release(&run->data);
     arena_clear(&run->arena);
+    arena_clear(&run->client.arena);
     status_free(run->failure);
     free(run);
-}
-
-/* Events */
-
-static Status load_info(const Run *run, Arena *arena, Fitd__V1__Job **info) {
-    Status status =
-        store_get(run->jobs->options.store, TABLE_JOBS, run->owner, run->id, arena, (void *)info);
-    return status ? status : journal_progress(run->journal, arena, &(*info)->progress);
-}
-
-static Status record(Run *run, const Fitd__V1__Event *event, JobChange change) {
-    change.owner = run->owner;
-    change.event = event;
-    Status status = store_job_change(run->jobs->options.store, &change);
-    if (!status) journal_announce(run->journal, event);
-    return status;
-}
-
-static Status record_state(Run *run, Fitd__V1__Job *info, JobChange change) {
-    Google__Protobuf__Timestamp now = timestamp_now();
-    Fitd__V1__Event event = journal_new_event(run->journal, &now);
-    Fitd__V1__StateEvent state = FITD__V1__STATE_EVENT__INIT;
-    event.kind_case = FITD__V1__EVENT__KIND_STATE;
-    event.state = &state;
-    change.info = state.job = info;
-    return record(run, &event, change);
-}
-
-static Status record_log(Run *run, LogLevel level, const char *line) {
-    Arena arena = {0};
-    Google__Protobuf__Timestamp now = timestamp_now();
-    Fitd__V1__Event event = journal_new_event(run->journal, &now);
-    Fitd__V1__LogEvent log = FITD__V1__LOG_EVENT__INIT;
-    log.level = (Fitd__V1__LogLevel)(FITD__V1__LOG_LEVEL__LOG_LEVEL_DEBUG + level - LOG_DEBUG);
-    log.message = utf8_clean(line, TEXT_LIMIT, &arena);
-    event.kind_case = FITD__V1__EVENT__KIND_LOG;
-    event.log = &log;
-    log_printf(run->jobs->options.logger, level, "job %s: %s", run->id, line);
-    Status status = log.message ? record(run, &event, (JobChange){0}) : status_out_of_memory();
-    arena_clear(&arena);
-    return status;
-}
-
-/* A job whose history cannot be stored is stopped, and fails with the first such error. */
-static void require(Run *run, Status status) {
-    if (!status || run->failure) {
-        status_free(status);
-        return;
-    }
-    run->failure = status_context(status, "cannot store the job's events");
-    pthread_mutex_lock(&run->jobs->lock);
-    cancel_run(run);
-    pthread_mutex_unlock(&run->jobs->lock);
-}
-
-static void on_log(void *run, LogLevel level, const char *line) {
-    require(run, record_log(run, level, line));
-}
-
-static void on_batch(void *context, const Progress *progress) {
-    const Run *run = context;
-    journal_batch(run->journal, progress);
-}
-
-static void on_started(void *context, const JobOptions *options, const Device *device) {
-    Run *run = context;
-    Status status = OK;
-    Arena arena = {0};
-    Fitd__V1__Job *info = NULL;
-    Google__Protobuf__Timestamp now = timestamp_now();
-    Fitd__V1__ExecutionOptions execution = FITD__V1__EXECUTION_OPTIONS__INIT;
-    execution.seed_option_case = FITD__V1__EXECUTION_OPTIONS__SEED_OPTION_SEED;
-    execution.seed = options->seed;
-    execution.steps_per_execution = options->steps_per_execution;
-    execution.unrolled_steps_per_execution = options->unrolled_steps_per_execution;
-    execution.threads = (int32_t)options->threads;
-
-    JobChange change = {0};
-    run->recipe.options = *options;
-    TRY(recipe_to_json(&run->recipe, &arena, &change.description));
-    TRY(load_info(run, &arena, &info));
-    info->state = FITD__V1__JOB_STATE__JOB_STATE_RUNNING;
-    info->execution = &execution;
-    info->device = (char *)device->name;
-    if (!info->start_time) info->start_time = &now;
-    TRY(record_state(run, info, change));
-done:
-    arena_clear(&arena);
-    require(run, status);
-}
-
-static void on_epoch(void *context, const Progress *progress) {
-    Run *run = context;
-    if (progress->epoch < run->epochs || run->failure) return; /* a history has no repeat or gap */
-    Status status = OK;
-    Arena arena = {0};
-    Fitd__V1__Job *info = NULL;
-    Fitd__V1__EpochEvent epoch = FITD__V1__EPOCH_EVENT__INIT;
-    epoch.epoch = progress->epoch;
-    epoch.epochs = progress->epochs;
-    epoch.batches = progress->batches;
-    epoch.seconds = progress->seconds;
-    epoch.validation_seconds = progress->validation_seconds;
-    Google__Protobuf__Timestamp now = timestamp_now();
-    Fitd__V1__Event event = journal_new_event(run->journal, &now);
-    event.kind_case = FITD__V1__EVENT__KIND_EPOCH;
-    event.epoch = &epoch;
-
-    TRY(metrics_from_logs(progress, &arena, &epoch.logs, &epoch.n_logs));
-    TRY(load_info(run, &arena, &info));
-    info->logs = epoch.logs;
-    info->n_logs = epoch.n_logs;
-    TRY(record(run, &event, (JobChange){.info = info}));
-done:
-    arena_clear(&arena);
-    require(run, status);
 }
 
 /* In the pool */
@@ -225,7 +79,7 @@ static Status open_run(void *context, Job **job) {
     Status status = OK;
     const char *description = NULL;
     Model *model = NULL;
-    run->listener = (JobListener){run, on_started, on_batch, on_epoch, {on_log, run}};
+    run->listener = run_listener(run);
     TRY(store_job_description(options->store, run->id, &run->arena, &description));
     TRY(recipe_from_json(description, &run->arena, &run->recipe));
     TRY(recipe_open_model(&run->recipe, files, &options->limits, &model));
@@ -235,49 +89,11 @@ done:
 }
 
 static Status export_result(const Run *run, Job *job, Draft **draft) {
-    Status status = OK;
     Archive *archive = NULL;
-    TRY(job_export(job, &archive));
-    TRY(draft_create(store_files(run->jobs->options.store), 0, draft));
-    TRY(archive_write(archive, (*draft)->path.text));
-    TRY(draft_adopt(*draft));
-    TRY(draft_seal(*draft));
-done:
+    Status status = job_export(job, &archive);
+    if (!status) status = run_draft_model(run, archive, draft);
     archive_destroy(archive);
     return status_context(status, "cannot save the trained model");
-}
-
-/* It only reads `outcome`. */
-static Status record_end(Run *run, Status outcome, Draft *result) {
-    Status status = OK;
-    Arena arena = {0};
-    Fitd__V1__Job *info = NULL;
-    Fitd__V1__Error error = FITD__V1__ERROR__INIT;
-    Fitd__V1__Model model = FITD__V1__MODEL__INIT;
-    Google__Protobuf__Timestamp now = timestamp_now();
-    const char *word = outcome ? "cancelled" : "succeeded";
-    TRY(load_info(run, &arena, &info));
-    info->end_time = &now;
-    info->state = outcome ? FITD__V1__JOB_STATE__JOB_STATE_CANCELLED
-                          : FITD__V1__JOB_STATE__JOB_STATE_SUCCEEDED;
-    if (outcome && status_code(outcome) != STATUS_CANCELLED) {
-        word = "failed: ";
-        info->state = FITD__V1__JOB_STATE__JOB_STATE_FAILED;
-        info->error = &error;
-        error.code = (int32_t)status_code(outcome);
-        TRY(allocated(error.message = utf8_clean(status_message(outcome), TEXT_LIMIT, &arena)));
-    }
-    if (result) {
-        info->result_model_id = model.id = result->digest.text;
-        model.name = info->model_name;
-        model.size_bytes = result->bytes;
-        model.create_time = &now;
-    }
-    TRY(record_state(run, info, (JobChange){.result = result, .result_info = &model}));
-    log_printf(run->jobs->options.logger, LOG_INFO, "job %s: %s%s", run->id, word, error.message);
-done:
-    arena_clear(&arena);
-    return status;
 }
 
 static void close_run(void *context, Job *job, Status outcome) {
@@ -290,13 +106,13 @@ static void close_run(void *context, Job *job, Status outcome) {
     }
     if (!outcome && run->recipe.options.use == USE_FIT) outcome = export_result(run, job, &result);
     job_destroy(job);
-    if (!outcome) outcome = record_end(run, OK, result);
+    if (!outcome) outcome = run_record_end(run, OK, result);
     draft_destroy(result); /* before storing a failure, which may need the room */
 
     /* A job that was only stopped, or whose end cannot be stored, runs again at the next start. */
     Status status = OK;
     if (outcome && status_code(outcome) != STATUS_UNAVAILABLE)
-        status = record_end(run, outcome, NULL);
+        status = run_record_end(run, outcome, NULL);
     if (status)
         log_printf(run->jobs->options.logger, LOG_ERROR, "job %s: cannot store its end: %s",
                    run->id, status_message(status));
@@ -312,7 +128,7 @@ static void queue_run(Run *run) {
     pthread_mutex_lock(&jobs->lock); /* the run cannot be destroyed while this is held */
     Status status = jobs->pool ? pool_submit(jobs->pool, &request, &run->ticket) : stopping();
     run->queued = !status;
-    if (run->cancelled) cancel_run(run);
+    if (run->cancelled) run_cancel(run);
     pthread_mutex_unlock(&jobs->lock);
     if (status) close_run(run, NULL, status);
 }
@@ -435,12 +251,14 @@ static Status restart_job(Jobs *jobs, const UnfinishedJob *job) {
         close_run(run, NULL, status_new(STATUS_CANCELLED, "cancelled"));
         return OK;
     }
-    TRY(load_info(run, &arena, &info));
-    TRY(record_log(run, LOG_WARNING, "the server restarted, so the job runs from its start"));
+    TRY(run_load_info(run, &arena, &info));
+    /* Its callbacks have seen epochs that now come again. */
+    run->client.outdated = info->start_time != NULL;
+    TRY(run_record_log(run, LOG_WARNING, "the server restarted, so the job runs from its start"));
     if (info->state != FITD__V1__JOB_STATE__JOB_STATE_QUEUED) {
         info->state = FITD__V1__JOB_STATE__JOB_STATE_QUEUED;
         info->progress = NULL;
-        TRY(record_state(run, info, (JobChange){0}));
+        TRY(run_record_state(run, info, (JobChange){0}));
     }
     queue_run(run);
     run = NULL;
@@ -500,15 +318,15 @@ void jobs_destroy(Jobs *jobs) {
 Status jobs_cancel(Jobs *jobs, const char *owner, const char *id) {
     Status status = store_job_cancel(jobs->options.store, owner, id);
     pthread_mutex_lock(&jobs->lock);
-    Run *run = find_run(jobs, id);
-    if (run && strcmp(run->owner, owner) == 0) cancel_run(run);
+    Run *run = run_find(jobs, id);
+    if (run && strcmp(run->owner, owner) == 0) run_cancel(run);
     pthread_mutex_unlock(&jobs->lock);
     return status;
 }
 
 Journal *jobs_journal(Jobs *jobs, const char *id) {
     pthread_mutex_lock(&jobs->lock);
-    Run *run = find_run(jobs, id);
+    Run *run = run_find(jobs, id);
     Journal *journal = run ? journal_retain(run->journal) : NULL;
     pthread_mutex_unlock(&jobs->lock);
     return journal;

@@ -31,6 +31,11 @@ MUST_CHECK Status jobs_submit(Jobs *jobs, const char *owner, const Recipe *recip
                               Fitd__V1__Job **job, Journal **journal);
 MUST_CHECK Status jobs_cancel(Jobs *jobs, const char *owner, const char *id);
 
+/* Neither checks the owner. `change` is 1 when a watcher comes that answers the job's calls, and -1
+ * when it goes. */
+MUST_CHECK Status jobs_answer(Jobs *jobs, const Fitd__V1__AnswerCallRequest *request);
+void jobs_count_answerer(Jobs *jobs, const char *id, int change);
+
 /* A new reference, or NULL if no more events will come. It does not check the owner. */
 Journal *jobs_journal(Jobs *jobs, const char *id);
 /* Brings a stored job's `progress` up to date. */

@@ -146,7 +146,7 @@ done:
     return status;
 }
 
-static Status batch_message(const Progress *progress, Arena *arena, Fitd__V1__BatchEvent **made) {
+Status progress_to_message(const Progress *progress, Arena *arena, Fitd__V1__BatchEvent **made) {
     Fitd__V1__BatchEvent *message = *made = ARENA_NEW(arena, Fitd__V1__BatchEvent, 1);
     if (!message) return status_out_of_memory();
     fitd__v1__batch_event__init(message);
@@ -162,8 +162,8 @@ Status journal_progress(Journal *journal, Arena *arena, Fitd__V1__BatchEvent **p
     Status status = OK;
     pthread_mutex_lock(&journal->lock);
     if (journal->batches)
-        status =
-            batch_message(&journal->ring[(journal->batches - 1) % RING].progress, arena, progress);
+        status = progress_to_message(&journal->ring[(journal->batches - 1) % RING].progress, arena,
+                                     progress);
     pthread_mutex_unlock(&journal->lock);
     return status;
 }
@@ -204,7 +204,7 @@ static Status find_batch(const Journal *journal, int64_t after, int64_t last, Ar
     made->sequence = found->sequence;
     made->time = arena_copy(arena, &found->time, sizeof found->time);
     made->kind_case = FITD__V1__EVENT__KIND_BATCH;
-    return made->time ? batch_message(&found->progress, arena, &made->batch)
+    return made->time ? progress_to_message(&found->progress, arena, &made->batch)
                       : status_out_of_memory();
 }
 

@@ -30,6 +30,8 @@ MUST_CHECK Status journal_progress(Journal *journal, Arena *arena, Fitd__V1__Bat
 
 MUST_CHECK Status metrics_from_logs(const Progress *progress, Arena *arena,
                                     Fitd__V1__Metric ***metrics, size_t *count);
+MUST_CHECK Status progress_to_message(const Progress *progress, Arena *arena,
+                                      Fitd__V1__BatchEvent **made);
 
 /* One reader of one job's events, in one thread at a time. */
 typedef struct Watcher {

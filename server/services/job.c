@@ -51,6 +51,8 @@ static Status take_lists(const Fitd__V1__FitRequest *request, Arena *arena, JobO
         if (pairs[2 * i] == pairs[2 * i - 2])
             return INVALID("class_weight has class %.0f twice", pairs[2 * i]);
     options->validation_epochs = (Numbers){epochs, (int)epoch_count};
+    options->callbacks =
+        (Texts){(const char *const *)request->callbacks, (int)request->n_callbacks};
     options->class_weight = (Numbers){pairs, 2 * (int)class_count};
     return OK;
 }
@@ -114,7 +116,7 @@ static Status submit_job(RpcCall *call, const void *message) {
 typedef struct {
     Watcher watcher;
     char job_id[64];
-    bool fails_with_job;
+    bool fails_with_job, answers;
     bool saw_end;
     Status outcome; /* of the call, once it has seen the end */
 } Watch;
@@ -165,10 +167,12 @@ static void wake(void *call) {
 }
 
 static Status start_watch(RpcCall *call, const Fitd__V1__Job *job, Journal *journal, int64_t after,
-                          bool fails_with_job) {
+                          bool fails_with_job, bool answers) {
     Watch *watch = rpc_state(call);
     snprintf(watch->job_id, sizeof watch->job_id, "%s", job->id);
     watch->fails_with_job = fails_with_job;
+    watch->answers = answers;
+    if (answers) jobs_count_answerer(services_of(call)->jobs, watch->job_id, 1);
     watch->watcher =
         (Watcher){.job_id = watch->job_id, .sequence = after, .wake = wake, .context = call};
     watcher_attach(&watch->watcher, journal);
@@ -178,6 +182,7 @@ static Status start_watch(RpcCall *call, const Fitd__V1__Job *job, Journal *jour
 static void release_watch(RpcCall *call) {
     Watch *watch = rpc_state(call);
     watcher_detach(&watch->watcher);
+    if (watch->answers) jobs_count_answerer(services_of(call)->jobs, watch->job_id, -1);
     status_free(watch->outcome);
 }
 
@@ -185,14 +190,14 @@ static Status fit(RpcCall *call, const void *request) {
     Fitd__V1__Job *job = NULL;
     Journal *journal = NULL;
     Status status = submit_fit(call, request, &job, &journal);
-    return status ? status : start_watch(call, job, journal, 0, true);
+    return status ? status : start_watch(call, job, journal, 0, true, true);
 }
 
 static Status evaluate(RpcCall *call, const void *request) {
     Fitd__V1__Job *job = NULL;
     Journal *journal = NULL;
     Status status = submit_evaluation(call, request, &job, &journal);
-    return status ? status : start_watch(call, job, journal, 0, true);
+    return status ? status : start_watch(call, job, journal, 0, true, false);
 }
 
 static Status watch_job(RpcCall *call, const void *message) {
@@ -202,7 +207,7 @@ static Status watch_job(RpcCall *call, const void *message) {
     Status status = request_get(call, TABLE_JOBS, request->job_id, (void *)&job);
     if (status) return status;
     Journal *journal = jobs_journal(services_of(call)->jobs, job->id);
-    return start_watch(call, job, journal, request->after_sequence, false);
+    return start_watch(call, job, journal, request->after_sequence, false, request->answers);
 }
 
 /* The rest */
@@ -246,6 +251,17 @@ done:
     return status;
 }
 
+static Status answer_call(RpcCall *call, const void *message) {
+    Status status = OK;
+    const Fitd__V1__AnswerCallRequest *request = message;
+    Fitd__V1__AnswerCallResponse response = FITD__V1__ANSWER_CALL_RESPONSE__INIT;
+    TRY(request_get(call, TABLE_JOBS, request->job_id, NULL));
+    TRY(jobs_answer(services_of(call)->jobs, request));
+    TRY(rpc_send(call, &response.base));
+done:
+    return status;
+}
+
 static Status delete_job(RpcCall *call, const void *message) {
     const Fitd__V1__DeleteJobRequest *request = message;
     Fitd__V1__DeleteJobResponse response = FITD__V1__DELETE_JOB_RESPONSE__INIT;
@@ -264,6 +280,7 @@ const RpcHandler rpc_fit = WATCHING(fit);
 const RpcHandler rpc_evaluate = WATCHING(evaluate);
 const RpcHandler rpc_watch_job = WATCHING(watch_job);
 const RpcHandler rpc_submit_job = {.receive = submit_job};
+const RpcHandler rpc_answer_call = {.receive = answer_call};
 const RpcHandler rpc_get_job = {.receive = get_job};
 const RpcHandler rpc_list_jobs = {.receive = list_jobs};
 const RpcHandler rpc_cancel_job = {.receive = cancel_job};

@@ -12,6 +12,7 @@ const RpcMethod services_methods[] = {
     FITD(JobService, Evaluate, RPC_SERVER_STREAMS, evaluate),
     FITD(JobService, SubmitJob, RPC_UNARY, submit_job),
     FITD(JobService, WatchJob, RPC_SERVER_STREAMS, watch_job),
+    FITD(JobService, AnswerCall, RPC_UNARY, answer_call),
     FITD(JobService, GetJob, RPC_UNARY, get_job),
     FITD(JobService, ListJobs, RPC_UNARY, list_jobs),
     FITD(JobService, CancelJob, RPC_UNARY, cancel_job),

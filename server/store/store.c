@@ -35,8 +35,8 @@ static const char *const migrations[] = {
     "CREATE INDEX jobs_by_owner ON jobs (owner, number);"
     "CREATE TABLE events (job TEXT NOT NULL, sequence INTEGER NOT NULL, owner TEXT NOT NULL,"
     "  event BLOB NOT NULL, PRIMARY KEY (job, sequence)) WITHOUT ROWID;"
-    /* A job holds a 'stored' input until it ends, and its 'inline' inputs and its 'result' until
-     * it is deleted. */
+    /* A job holds a 'stored' input and the model of a 'call' until it ends, and its 'inline'
+     * inputs, checkpoints and 'result' until it is deleted. */
     "CREATE TABLE holds (job TEXT NOT NULL, file TEXT NOT NULL, role TEXT NOT NULL,"
     "  owner TEXT NOT NULL, PRIMARY KEY (job, file, role)) WITHOUT ROWID;"
     "CREATE INDEX holds_by_file ON holds (file);"
@@ -411,7 +411,8 @@ done:
 static Status release_file(Store *store, Table table, const char *owner, const char *id) {
     Cell job = {&store->arena, NULL, NULL};
     Status status = query(store,
-                          "SELECT iif(role = 'result', 'the result of', 'needed by the unfinished')"
+                          "SELECT CASE role WHEN 'result' THEN 'the result of' WHEN 'stored'"
+                          " THEN 'needed by the unfinished' ELSE 'a checkpoint of' END"
                           " || ' job ' || job FROM holds"
                           " WHERE file = ? AND owner = ? AND role != 'inline' LIMIT 1",
                           VALUES(TEXT(id), TEXT(owner)), read_cell, &job);
@@ -483,22 +484,24 @@ Status store_job_change(Store *store, const JobChange *change) {
     const Fitd__V1__Event *event = change->event;
     bool finished = change->info && job_state_is_final(change->info->state);
     int64_t epochs = event->kind_case == FITD__V1__EVENT__KIND_EPOCH ? event->epoch->epoch + 1 : 0;
-    TRY(begin(store, finished));
+    TRY(begin(store, finished || change->model));
     TRY(add_event(store, change));
     TRY(execute(store,
                 "UPDATE jobs SET info = coalesce(?, info), description = coalesce(?, description),"
                 " finished = ?, epochs = max(epochs, ?) WHERE id = ?",
                 VALUES(MESSAGE(change->info), TEXT(change->description), INTEGER(finished),
                        INTEGER(epochs), TEXT(event->job_id))));
-    if (change->result) {
-        TRY(add(store, TABLE_MODELS, change->owner, change->result, change->result_info, 0));
-        TRY(hold(store, change, change->result->digest.text, "result"));
+    if (change->overwrites)
+        TRY(execute(store, "DELETE FROM holds WHERE job = ? AND role = ?",
+                    VALUES(TEXT(event->job_id), TEXT(change->role))));
+    if (change->model) {
+        TRY(add(store, TABLE_MODELS, change->owner, change->model, change->model_info, 0));
+        TRY(hold(store, change, change->model->digest.text, change->role));
     }
-    if (finished) {
-        TRY(execute(store, "DELETE FROM holds WHERE job = ? AND role = 'stored'",
+    if (finished)
+        TRY(execute(store, "DELETE FROM holds WHERE job = ? AND role IN ('stored', 'call')",
                     VALUES(TEXT(event->job_id))));
-        TRY(expire(store));
-    }
+    if (finished || change->overwrites) TRY(expire(store));
 done:
     return end(store, status);
 }

@@ -69,14 +69,16 @@ typedef struct {
     const Fitd__V1__Event *event;
     const Fitd__V1__Job *info;
     const char *description;
-    Draft *result; /* sealed */
-    const Fitd__V1__Model *result_info;
+    Draft *model; /* sealed; the job holds it until it is deleted */
+    const Fitd__V1__Model *model_info;
+    const char *role; /* "result", "call" until the job ends, or any other word for a checkpoint */
+    bool overwrites;  /* the job lets go of what it held in that role */
 } JobChange;
 
 MUST_CHECK Status store_job_add(Store *store, const JobChange *first, const JobInput *inputs,
                                 int input_count);
-/* Every change survives the server's death. Only one that ends the job waits for a sync, and so
- * survives the machine's too, along with all before it. */
+/* Every change survives the server's death. Only one that ends the job or has a model waits for a
+ * sync, and so survives the machine's too, along with all before it. */
 MUST_CHECK Status store_job_change(Store *store, const JobChange *change);
 /* Notes the wish, for the case that the server stops before the job does. */
 MUST_CHECK Status store_job_cancel(Store *store, const char *owner, const char *id);

@@ -185,7 +185,7 @@ def test_a_calls_own_uploads_expire_unless_someone_keeps_them(start_server, tmp_
 @pytest.mark.parametrize(
     ("options", "code", "message"),
     [
-        ({"callbacks": [object()]}, "UNIMPLEMENTED", "callbacks"),
+        ({"callbacks": [object()]}, "INVALID_ARGUMENT", "callbacks"),
         ({"class_weight": {"cat": 2.0}}, "INVALID_ARGUMENT", "class_weight"),
         ({"class_weight": {0: np.nan}}, "INVALID_ARGUMENT", "class 0 the weight nan"),
         ({"class_weight": {0: 2}, "sample_weight": np.ones(50)}, "INVALID_ARGUMENT", "not both"),

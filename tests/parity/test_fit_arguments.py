@@ -97,3 +97,66 @@ def test_a_second_fit_goes_on_from_the_optimizers_state(client):
     client.fit(models[0], X, Y, epochs=4, initial_epoch=2, **options)
     models[1].fit(X, Y, epochs=4, **options)
     assert_same_state(*models)
+
+
+WEIGHTS = np.abs(normal(10))
+
+
+@pytest.fixture(scope="module")
+def weighted():
+    keras.utils.set_random_seed(3)
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, activation="softmax")])
+    model.compile(
+        "sgd",
+        "sparse_categorical_crossentropy",
+        metrics=["accuracy"],
+        weighted_metrics=["accuracy"],
+    )
+    return model
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sample_weight": WEIGHTS, "validation_data": (*HELD_OUT, WEIGHTS[:6])},
+        {"sample_weight": WEIGHTS, "validation_data": None, "validation_split": 0.4},
+        {"class_weight": {0: 3.0, 2: 0.25, 7: 9.0}},
+    ],
+    ids=["validation_data", "validation_split", "class_weight"],
+)
+def test_weights(client, weighted, options):
+    assert_same_fit(client, weighted, X, Y, **options)
+
+
+@pytest.mark.parametrize(
+    "y",
+    [np.eye(3, dtype="float32")[Y], np.float32([0.5, 1.5, 2.5, -1, 0.7] * 2)[:, None]],
+    ids=["one-hot", "rounded"],
+)
+def test_class_weight_finds_the_class(client, y):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(y.shape[1])])
+    model.compile("sgd", "mse")
+    weights = {-1: 0.5, 0: 2.0, 1: 3.0, 2: 0.0}
+    assert_same_fit(client, model, X, y, class_weight=weights, batch_size=5, validation_data=None)
+
+
+def test_weights_for_each_output_and_time_step(client):
+    inputs = keras.Input((4, 3))
+    steps = keras.layers.Dense(2, name="steps")(inputs)
+    whole = keras.layers.Dense(1, name="whole")(keras.layers.Flatten()(steps))
+    model = keras.Model(inputs, {"steps": steps, "whole": whole})
+    model.compile("sgd", "mse", weighted_metrics={"steps": "mae", "whole": "mae"})
+    x, y = normal(10, 4, 3), {"steps": normal(10, 4, 2), "whole": normal(10, 1)}
+    each = {"steps": np.abs(normal(10, 4)), "whole": np.arange(10) % 3}
+    for weights in (each, WEIGHTS[:, None]):
+        assert_same_fit(
+            client, model, x, y, sample_weight=weights, batch_size=5, validation_data=None
+        )
+
+
+def test_weights_divide_by_the_rows_and_spare_plain_metrics(client):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    model.compile("sgd", "mae", metrics=["mae"], weighted_metrics=["mae"])
+    x, y, weights = np.float32([[2], [3]]), np.float32([1, 2]), np.float32([0, 1])
+    assert client.evaluate(model, x, y, sample_weight=weights, verbose=0) == [0.5, 1, 1]
+    assert client.evaluate(model, client.upload(x, y, weights), verbose=0) == [0.5, 1, 1]

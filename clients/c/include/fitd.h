@@ -306,6 +306,8 @@ typedef struct {
     const int64_t *validation_epochs; /* ends with 0 */
     const fitd_class_weight *class_weight;
     size_t class_weight_count;
+    /* Names or JSON, as docs/callbacks.md lists them. Ends with NULL. */
+    const char *const *callbacks;
     /* Read as the model's training data was. `contents` must fit in one message. An image of a
      * folder that cannot be read is an error here, where fitd_upload_files skips it. */
     const fitd_files *files;
@@ -387,7 +389,8 @@ typedef enum {
     FITD_EVENT_STATE = 1,
     FITD_EVENT_LOG = 2,
     FITD_EVENT_BATCH = 3,
-    FITD_EVENT_EPOCH = 4
+    FITD_EVENT_EPOCH = 4,
+    FITD_EVENT_CHECKPOINT = 5
 } fitd_event_kind;
 
 typedef enum {
@@ -405,7 +408,8 @@ typedef struct {
     fitd_log_level level;          /* of a log event */
     const char *message;           /* of a log event */
     const fitd_job *job;           /* of a state event, or NULL */
-    const fitd_progress *progress; /* of a batch or epoch event, or NULL */
+    const fitd_progress *progress; /* of a batch, epoch or checkpoint event, or NULL */
+    const char *model_id;          /* of a checkpoint event */
 } fitd_event;
 
 typedef struct fitd_events fitd_events;

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fitd import _keras, _options
+from fitd import _callbacks, _keras, _options
 from fitd._arrays import Array, empty_array
 from fitd._batches import is_batches
 from fitd._data import Data, Purpose, data_from
@@ -129,6 +129,7 @@ class Client:
         in_place = model if _keras.is_model(model) else None
         if in_place is not None:
             self._check_in_place(model, options)
+        callbacks = _callbacks.Callbacks(self._connection, request, model, verbose, options)
 
         sent = self._send_model(model, data, Purpose())
         if data.needs_upload or (validation and validation.needs_upload):
@@ -140,7 +141,7 @@ class Client:
         if validation:
             purpose = Purpose(sent.source, like=data.stored, testing=True)
             request.validation_data.CopyFrom(validation.send(purpose))
-        return self._submit(job_pb2.SubmitJobRequest(fit=request), in_place, verbose)
+        return self._submit(job_pb2.SubmitJobRequest(fit=request), in_place, verbose, callbacks)
 
     def evaluate(
         self,
@@ -166,6 +167,7 @@ class Client:
             batch_size=data.batch_size_for("batch_size", whole_number("batch_size", batch_size)),
             execution=_options.execution_options(model, options),
         )
+        end = _callbacks.begin(options.get("callbacks"), model, "test", verbose, steps)
         sent = self._send_model(model, data, Purpose(testing=True))
         if data.needs_upload:
             self._check_before_upload(sent, request.compile, training=False)
@@ -173,6 +175,7 @@ class Client:
         request.data.CopyFrom(data.send(Purpose(sent.source, testing=True)))
         job = self._submit(job_pb2.SubmitJobRequest(evaluate=request), None, verbose)
         _wait_or_cancel(job)
+        end(job._message.progress.batch, job.logs)
         if return_dict:
             return job.logs
         values = list(job.logs.values())
@@ -197,6 +200,7 @@ class Client:
         steps = whole_number("steps", options.get("steps"))
         data = data_from(self._connection, x, steps=("steps", steps), inputs_only=True)
         rows = data.batch_size_for("batch_size", whole_number("batch_size", batch_size))
+        end = _callbacks.begin(options.get("callbacks"), model, "predict", verbose, steps)
         purpose = Purpose(testing=True, inputs_only=True)
         sent = self._send_model(model, data, purpose)
         if data.needs_upload:
@@ -208,7 +212,9 @@ class Client:
             steps=steps,
         )
         outputs, names = self._stream_predictions(request, progress)
-        return _labels(outputs, names) if return_labels else sent.nest_outputs(outputs)
+        result = _labels(outputs, names) if return_labels else sent.nest_outputs(outputs)
+        end(0, {"outputs": result})
+        return result
 
     def class_names(self, model: Any) -> list[str]:
         """The classes that the model was trained on, by their numbers. Empty if it knows none."""
@@ -300,10 +306,16 @@ class Client:
         if problems and (training or any(problem.layer for problem in problems)):
             raise invalid("; ".join(map(str, problems)))
 
-    def _submit(self, request: job_pb2.SubmitJobRequest, model: Any, verbose: Verbose) -> Job:
+    def _submit(
+        self,
+        request: job_pb2.SubmitJobRequest,
+        model: Any,
+        verbose: Verbose,
+        callbacks: _callbacks.Callbacks | None = None,
+    ) -> Job:
         with self._connection.errors():
             message = self._connection.jobs.SubmitJob(request).job
-        return Job(self._connection, message, model, verbose)
+        return Job(self._connection, message, model, verbose, callbacks)
 
     def _stream_predictions(
         self, request: predict_pb2.StreamPredictionsRequest, progress: Progress

@@ -6,22 +6,23 @@ import logging
 import os
 import tempfile
 import time
-import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import IO, Any, Literal
 
 import grpc
-import numpy as np
 
 from fitd import _keras
+from fitd._callbacks import Callbacks
+from fitd._download import download_model, replacing
+from fitd._logs import logs_of
 from fitd._progress import Progress, Verbose
-from fitd._rpc import Connection, Error, status_code
-from fitd.v1 import job_pb2, model_pb2
+from fitd._rpc import RECONNECT_SECONDS, Connection, Error, status_code
+from fitd.v1 import job_pb2
 
-_RECONNECT_SECONDS = 60
 _FINAL_STATES = ("succeeded", "failed", "cancelled")
 _log = logging.getLogger("fitd")
 
@@ -30,7 +31,7 @@ _log = logging.getLogger("fitd")
 class Event:
     """Something that happened to a job. Fields that its kind lacks are None or empty."""
 
-    kind: Literal["batch", "epoch", "log", "state"]
+    kind: Literal["batch", "epoch", "log", "state", "checkpoint", "call"]
     sequence: int
     time: datetime
     epoch: int | None = None  # Counted from 0, like `batch`.
@@ -42,6 +43,7 @@ class Event:
     state: str | None = None
     level: str | None = None
     message: str | None = None
+    model_id: str | None = None  # Of a checkpoint, for `Job.download`.
 
 
 @dataclass
@@ -55,20 +57,6 @@ class History:
     params: dict[str, Any] = field(default_factory=dict)
 
 
-def _logs(metrics: Iterable[job_pb2.Metric]) -> dict[str, Any]:
-    """Numbers, and as in Keras an array for a metric with a value per class or threshold."""
-    logs: dict[str, Any] = {}
-    arrays: dict[str, list[float]] = {}
-    for metric in metrics:
-        name, bracket, place = metric.name.rpartition("[")
-        if bracket and place == f"{len(arrays.get(name, ()))}]":
-            logs[name] = None  # Keeps its place in the order.
-            arrays.setdefault(name, []).append(metric.value)
-        else:
-            logs[metric.name] = metric.value
-    return logs | {name: np.array(values, np.float32) for name, values in arrays.items()}
-
-
 def _state(job: job_pb2.Job) -> str:
     return job_pb2.JobState.Name(job.state).removeprefix("JOB_STATE_").lower()
 
@@ -78,14 +66,16 @@ def _event(message: job_pb2.Event) -> Event | None:
     kind = message.WhichOneof("kind")
     details: dict[str, Any]
     if kind == "state":
-        details = {"state": _state(message.state.job), "logs": _logs(message.state.job.logs)}
+        details = {"state": _state(message.state.job), "logs": logs_of(message.state.job.logs)}
     elif kind == "log":
         level = job_pb2.LogLevel.Name(message.log.level).removeprefix("LOG_LEVEL_").lower()
         details = {"level": level, "message": message.log.message}
-    elif kind == "batch" or kind == "epoch":
-        part = message.batch if kind == "batch" else message.epoch
+    elif kind == "batch" or kind == "epoch" or kind == "checkpoint" or kind == "call":
+        whole = getattr(message, kind)
+        part = getattr(whole, "progress", whole)
         details = {name: getattr(part, name) for name in ("epoch", "epochs", "batches", "seconds")}
-        details |= {"batch": getattr(part, "batch", None), "logs": _logs(part.logs)}
+        details |= {"batch": getattr(part, "batch", None), "logs": logs_of(part.logs)}
+        details["model_id"] = getattr(whole, "model_id", "") or None
     else:
         return None
     return Event(kind, message.sequence, message.time.ToDatetime(timezone.utc), **details)
@@ -100,6 +90,7 @@ class Job:
         message: job_pb2.Job,
         model: Any = None,
         verbose: Verbose = "auto",
+        callbacks: Callbacks | None = None,
     ) -> None:
         self.id: str = message.id
         self.kind: str = job_pb2.JobKind.Name(message.kind).removeprefix("JOB_KIND_").lower()
@@ -108,6 +99,7 @@ class Job:
         self._message = message  # The latest that was seen.
         self._model = model  # The Keras model that `wait` updates.
         self._verbose = verbose
+        self._callbacks = callbacks  # Those that `wait` serves.
         self._history: History | None = None
         self._result_config: dict[str, Any] | None = None
 
@@ -129,15 +121,19 @@ class Job:
     @property
     def logs(self) -> dict[str, float]:
         """The last finished epoch's logs, or an evaluation's result."""
-        return _logs(self._current().logs)
+        return logs_of(self._current().logs)
 
     def events(self, after: int = 0) -> Iterator[Event]:
         """Yields the events whose `sequence` is above `after`, until the job ends.
 
         A broken connection is picked up where it broke, if the server is back within a minute.
         """
+        with closing(self._messages(after, answers=False)) as messages:
+            yield from (event for message in messages if (event := _event(message)))
+
+    def _messages(self, after: int, *, answers: bool) -> Generator[job_pb2.Event, None, None]:
         while True:
-            request = job_pb2.WatchJobRequest(job_id=self.id, after_sequence=after)
+            request = job_pb2.WatchJobRequest(job_id=self.id, after_sequence=after, answers=answers)
             stream = self._connection.jobs.WatchJob(request)
             try:
                 with self._connection.errors():
@@ -145,14 +141,13 @@ class Job:
                         after = response.event.sequence
                         if response.event.HasField("state"):
                             self._message = response.event.state.job
-                        if event := _event(response.event):
-                            yield event
+                        yield response.event
                 return
             except Error as error:
                 if error.code != grpc.StatusCode.UNAVAILABLE:
                     raise
                 time.sleep(0.2)  # A server that is stopping refuses calls but is still connected.
-                if not self._connection.reconnect(_RECONNECT_SECONDS):
+                if not self._connection.reconnect(RECONNECT_SECONDS):
                     hint = f"client.job({self.id!r}) finds the job again"
                     raise Error(error.code, f"{error.message}; {hint}") from None
             finally:
@@ -169,21 +164,33 @@ class Job:
             if self._model is not None:
                 with tempfile.TemporaryDirectory() as directory:
                     _keras.load_state(self._model, self.download(Path(directory, "model.keras")))
-                self._model.history = history
             self._history = history
+            if self._callbacks:
+                self._callbacks.finish()
         return self._history
 
     def _follow(self, verbose: Verbose) -> History:
         history = History(self, self._model)
         progress = Progress(verbose)
+        callbacks = self._callbacks
+        messages = self._messages(0, answers=bool(callbacks and callbacks.answers))
+        if self._model is not None:
+            self._model.history = history
         try:
-            for event in self.events():
+            for message in messages:
+                event = _event(message)
+                if event is None:
+                    continue
+                if callbacks and event.kind != "batch":
+                    if event.kind != "call" or message.call.hook != job_pb2.HOOK_BATCH_END:
+                        progress.clear()
+                    callbacks.handle(message)
                 if event.kind == "log":
                     level = getattr(logging, str(event.level).upper(), logging.INFO)
                     if _log.isEnabledFor(level):
                         progress.clear()
                         _log.log(level, "%s", event.message)
-                if event.epoch is None:
+                if event.epoch is None or event.kind in ("checkpoint", "call"):
                     continue
                 fitting = self.kind == "fit"
                 title = f"Epoch {event.epoch + 1}/{event.epochs}" if fitting else "Evaluate"
@@ -192,11 +199,17 @@ class Job:
                     progress.update(title, event.batch + 1, steps, seconds, event.logs)
                 elif fitting:
                     progress.finish(title, seconds, steps, event.logs)
-                    history.params = {"verbose": verbose, "epochs": event.epochs, "steps": steps}
+                    history.params = history.params or {
+                        "verbose": verbose,
+                        "epochs": event.epochs,
+                        "steps": steps,
+                    }
+                    others = callbacks.other_logs.get(event.epoch, {}) if callbacks else {}
                     history.epoch.append(event.epoch)
-                    for name, value in event.logs.items():
+                    for name, value in (event.logs | others).items():
                         history.history.setdefault(name, []).append(value)
         finally:
+            messages.close()
             progress.clear()
         if self.kind == "evaluate" and self.state == "succeeded":
             job = self._message
@@ -221,24 +234,21 @@ class Job:
         with self._connection.errors():
             self._connection.jobs.DeleteJob(job_pb2.DeleteJobRequest(job_id=self.id))
 
-    def download(self, path: str | os.PathLike[str]) -> Path:
-        """Saves the trained model as a `.keras` file. `path` changes only once it is whole."""
-        target = Path(path)
-        partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-        try:
-            with partial.open("xb") as file:
+    def download(self, path: str | os.PathLike[str], model_id: str | None = None) -> Path:
+        """Saves the trained model, or a checkpoint event's, as a `.keras` file.
+
+        `path` changes only once it is whole.
+        """
+        with replacing(path) as file:
+            if model_id is None:
                 self._download_to(file)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-        return target
+            else:
+                download_model(self._connection, model_id, file)
+        return Path(path)
 
     def _download_to(self, file: IO[bytes]) -> None:
         job = self._current()
         if not job.result_model_id:
             message = f"job {self.id} ({self.kind}, {_state(job)}) has no trained model"
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
-        request = model_pb2.DownloadModelRequest(model_id=job.result_model_id)
-        with self._connection.errors():
-            for response in self._connection.models.DownloadModel(request):
-                file.write(response.chunk)
+        download_model(self._connection, job.result_model_id, file)

@@ -89,6 +89,15 @@ def nest_outputs(model: Any, outputs: list[Any]) -> Any:
     return sys.modules["keras"].tree.pack_sequence_as(model.output, outputs)
 
 
+def learning_rate(optimizer: Any) -> float | None:
+    """None for a schedule."""
+    rate = getattr(optimizer, "_learning_rate", None)
+    rate = optimizer.learning_rate if rate is None else rate
+    if rate is None or callable(rate):
+        return None
+    return float(rate.numpy() if hasattr(rate, "numpy") else rate)
+
+
 def load_state(model: Any, path: Path) -> None:
     """Gives `model` the weights and the optimizer state in a `.keras` file."""
     if not model.optimizer.built:

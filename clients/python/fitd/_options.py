@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from fitd import _keras
-from fitd._rpc import invalid, unsupported
+from fitd._rpc import invalid
 from fitd.v1 import job_pb2, model_pb2
 
 
@@ -45,6 +45,7 @@ class FitOptions(RunOptions, total=False):
     cache_frozen: bool
     reset_states: bool
     callbacks: Sequence[Any] | None
+    callback_timeout: float | None
     class_weight: Mapping[int, float] | None
     sample_weight: Any
     initial_epoch: int
@@ -53,19 +54,10 @@ class FitOptions(RunOptions, total=False):
     validation_freq: int | Iterable[int]
 
 
-# Keras's arguments that the server cannot honour, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "callbacks": (None, [], ()),
-}
-
-
 def check_names(options: Mapping[str, Any], known: type) -> None:
-    for name, value in options.items():
+    for name in options:
         if name not in known.__annotations__:
             raise TypeError(f"unexpected keyword argument {name!r}")
-        idle = _UNSUPPORTED.get(name)
-        if idle and not any(type(value) is type(same) and value == same for same in idle):
-            raise unsupported(f"the argument {name}")
 
 
 def whole_number(name: str, value: Any, least: int = 1, bits: int = 63) -> int:
@@ -114,7 +106,7 @@ def fit_request(
         cache_frozen=bool(options.get("cache_frozen", True)),
         reset_states=bool(options.get("reset_states")),
         class_weight=_class_weight(options.get("class_weight")),
-        validation_split=split,
+        validation_split=split or 0.0,
         execution=execution_options(model, options),
     )
     for name in ("steps_per_epoch", "validation_steps", "validation_batch_size"):

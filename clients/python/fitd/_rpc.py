@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import grpc
 
-from fitd.v1 import dataset_pb2_grpc, job_pb2_grpc, model_pb2_grpc, predict_pb2_grpc
+from fitd.v1 import dataset_pb2_grpc, job_pb2, job_pb2_grpc, model_pb2_grpc, predict_pb2_grpc
 
 # Bulk data moves in messages of this size. Anything smaller travels inside its request.
 CHUNK_BYTES = 1 << 20
+# How long a server may be away, say for a restart.
+RECONNECT_SECONDS = 60
+# gRPC itself cancels a call that reaches a server while that is shutting down.
+SERVER_AWAY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
 class Error(Exception):
@@ -65,6 +70,29 @@ class Connection:
             if error.code() == grpc.StatusCode.UNAVAILABLE:
                 message = f"cannot reach fitd at {self.address}: {message}"
             raise Error(error.code(), message) from None
+
+    def cancel(self, job_id: str) -> None:
+        """For a caller that is about to raise an error of its own."""
+        with suppress(grpc.RpcError):
+            self.jobs.CancelJob(job_pb2.CancelJobRequest(job_id=job_id))
+
+    def answer(self, request: job_pb2.AnswerCallRequest) -> bool:
+        """False if the job no longer waits for it."""
+        sent_before = False
+        while True:
+            try:
+                with self.errors():
+                    self.jobs.AnswerCall(request)
+                return True
+            except Error as error:
+                if error.code == grpc.StatusCode.FAILED_PRECONDITION:
+                    return sent_before
+                if error.code not in SERVER_AWAY:
+                    raise
+                time.sleep(0.2)
+                if not self.reconnect(RECONNECT_SECONDS):
+                    raise
+                sent_before = True
 
     def reconnect(self, seconds: float) -> bool:
         """Waits for the server to answer again, and says whether it did."""

@@ -1,0 +1,38 @@
+/* A fit's callbacks, which run in their order between executions. A new one is a line in the table
+ * of callbacks.c. They belong to the thread that has entered the job's stream. */
+#ifndef ENGINE_TRAIN_CALLBACKS_H
+#define ENGINE_TRAIN_CALLBACKS_H
+
+#include "engine/train/instance.h"
+#include "engine/train/listener.h"
+#include "engine/train/step.h"
+
+typedef struct Callbacks Callbacks;
+
+/* The parts of the job that callbacks work on. They all outlive the callbacks. */
+typedef struct {
+    const JobOptions *options;
+    const JobListener *listener;
+    const Model *model;
+    const StateTable *state;
+    const Step *step; /* of training */
+} Trainee;
+
+/* Reads `options->callbacks`, and fails with all their problems. */
+MUST_CHECK Status callbacks_create(Trainee trainee, Callbacks **callbacks);
+void callbacks_destroy(Callbacks *all);
+
+int64_t callbacks_host_bytes(const Callbacks *all);
+MUST_CHECK Status callbacks_bind(Callbacks *all, Instance *instance, const Device *device);
+
+/* The most batches that may run before the next HOOK_BATCH_END. */
+int64_t callbacks_batches_left(const Callbacks *all);
+/* Keras's `stop_training`. */
+bool callbacks_stop(const Callbacks *all);
+
+/* Runs a hook of every callback. They may add to the logs of `progress`, which then last until the
+ * next epoch begins. If `*wait` comes back above 0, one of them needs an answer: call again with
+ * the same hook and progress, after at most that many seconds. */
+MUST_CHECK Status callbacks_run(Callbacks *all, Hook hook, Progress *progress, double *wait);
+
+#endif

@@ -1,0 +1,246 @@
+/* Runs a job as a sequence of stages, so that all it takes to go on is in the Job. */
+#include "engine/train/loop.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/checked.h"
+#include "common/clock.h"
+#include "engine/data/file.h"
+#include "engine/train/stateful.h"
+
+static Status load_state(Job *job) {
+    Status status = OK;
+    int64_t largest = 1;
+    for (int i = 0; i < job->state.count; i++)
+        largest = max_i64(largest, variable_bytes(job->state.variables[i]));
+    void *values = malloc((size_t)largest);
+    TRY(allocated(values));
+    for (int i = 0; i < job->state.count; i++) {
+        const Variable *variable = job->state.variables[i];
+        if (variable->role != ROLE_WEIGHT && variable->role != ROLE_OPTIMIZER) continue;
+        TRY(model_load_variable(job->model, variable, job->options.seed, values));
+        TRY(instance_write(job->instance, variable, values));
+    }
+    model_drop_weights(job->model);
+done:
+    free(values);
+    return status;
+}
+
+static Status allocate_outputs(Job *job, Pass *pass) {
+    Status status = OK;
+    for (int i = 0; pass->outputs && i < pass->step.output_count; i++) {
+        HostTensor *output = &pass->outputs[i];
+        TRY(allocated(output->data =
+                          arena_alloc(&job->results, 1, (size_t)host_tensor_bytes(output))));
+    }
+done:
+    return status;
+}
+
+static void warn_of_short_data(const Job *job) {
+    const JobOptions *o = &job->options;
+    for (int i = 0; i < job->pass_count; i++) {
+        const int64_t steps = i ? o->validation_steps : o->steps, batches = job->passes[i].batches;
+        const int64_t epochs = i ? 1 : o->epochs - o->initial_epoch;
+        if (steps && batches % steps && steps * epochs > batches)
+            log_printf(&job->listener.logger, LOG_WARNING,
+                       "the %sdata runs out after %" PRId64 " batches, so %s then has %" PRId64
+                       " steps and not %" PRId64,
+                       i ? "validation " : "", batches,
+                       job->passes[i].use == USE_FIT ? "an epoch" : "the evaluation",
+                       batches % steps, steps);
+    }
+}
+
+/* Stages. Each does one piece of work, and says which stage comes next. */
+
+static Status begin_pass(Job *job, Pass *pass, int64_t epoch) {
+    const JobOptions *o = &job->options;
+    Status status = o->reset_states ? stateful_reset(&job->state, job->instance) : OK;
+    if (status) return status;
+    return pass_begin(pass, job->instance, o->seed, epoch, epoch - o->initial_epoch,
+                      pass->use == USE_FIT ? o->steps : 0);
+}
+
+static Status begin_epoch(Job *job, int64_t epoch) {
+    const JobOptions *o = &job->options;
+    Pass *pass = &job->passes[0];
+    const bool over = epoch >= o->epochs || callbacks_stop(job->callbacks);
+    job->stage = over ? STAGE_END_JOB : STAGE_BEGIN_EPOCH;
+    if (over) return OK;
+    Status status = begin_pass(job, pass, epoch);
+    job->progress = (Progress){epoch, o->epochs, .batch = -1, .batches = pass->end - pass->first,
+                               .logs = job->logs};
+    return status;
+}
+
+static Status begin_filling(Job *job) {
+    job->stage = STAGE_FILL_CACHES;
+    Pass *filler = &job->passes[job->pass_count + job->filled];
+    return pass_begin(filler, job->instance, job->options.seed, 0, 0, 0);
+}
+
+static Status start(Job *job, const atomic_bool *interrupt) {
+    (void)interrupt;
+    Status status = OK;
+    const JobOptions *o = &job->options;
+    const Device *device = job->stream->device;
+    if (job->listener.started) job->listener.started(job->listener.context, o, device);
+    log_printf(&job->listener.logger, LOG_INFO,
+               "running on %s with threads=%" PRId64 ", steps_per_execution=%" PRId64
+               ", unrolled_steps_per_execution=%" PRId64 ", seed=%" PRIu64,
+               device->name, o->threads, o->steps_per_execution, job->unrolled, o->seed);
+    for (int i = 0; i < job->passes[0].step.note_count; i++)
+        log_printf(&job->listener.logger, LOG_INFO, "%s", job->passes[0].step.notes[i]);
+    warn_of_short_data(job);
+
+    TRY(instance_create(job->stream, &job->state, job_work_bytes(job), &job->instance));
+    TRY(load_state(job));
+    TRY(stateful_reset(&job->state, job->instance));
+    FOR_ALL_PASSES (pass, job) {
+        TRY(allocate_outputs(job, pass));
+        if (!pass->filler) TRY(pass_bind(pass, job->instance, job->stream, job->unrolled));
+    }
+    int log_count = job->passes[0].step.report_count;
+    if (job->pass_count > 1) log_count += job->passes[1].step.report_count;
+    TRY(allocated(job->logs = ARENA_NEW(&job->arena, LogEntry, log_count)));
+    TRY(callbacks_bind(job->callbacks, job->instance, device));
+    TRY(job->filler_count ? begin_filling(job) : begin_epoch(job, o->initial_epoch));
+done:
+    return status;
+}
+
+/* A pass is bound once its cache is full, since a GPU then takes a copy. */
+static Status fill_some_cache(Job *job, const atomic_bool *interrupt) {
+    Status status = OK;
+    Pass *filler = &job->passes[job->pass_count + job->filled];
+    bool ended;
+    TRY(pass_execute(filler, job->instance, filler->batch + 1, interrupt, &ended));
+    if (filler->batch < filler->end) return OK;
+    FOR_ALL_PASSES (pass, job) {
+        if (pass->filler == filler) TRY(pass_bind(pass, job->instance, job->stream, job->unrolled));
+    }
+    TRY(++job->filled < job->filler_count ? begin_filling(job)
+                                          : begin_epoch(job, job->options.initial_epoch));
+done:
+    return in_pass(job, filler, status);
+}
+
+static Status run_hook(Job *job, Hook hook, Stage next) {
+    Status status = callbacks_run(job->callbacks, hook, &job->progress, &job->wait);
+    if (job->wait == 0) job->stage = next;
+    return status;
+}
+
+static Status call_at_epoch_begin(Job *job, const atomic_bool *interrupt) {
+    (void)interrupt;
+    return run_hook(job, HOOK_EPOCH_BEGIN, STAGE_EXECUTE);
+}
+
+static void append_logs(Job *job, const Pass *pass) {
+    for (int i = 0; i < pass->step.report_count; i++)
+        job->logs[job->progress.log_count++] = pass->logs[i];
+}
+
+static int64_t execution_end(const Job *job, const Pass *pass) {
+    return round_up(pass->batch - pass->first + 1, job->options.steps_per_execution);
+}
+
+/* An execution is cut short where a callback is due. That place is counted from the last batch that
+ * callbacks saw, so an interrupt does not move it. */
+static Status execute(Job *job, const atomic_bool *interrupt) {
+    Pass *pass = &job->passes[0];
+    Progress *progress = &job->progress;
+    const int64_t end = execution_end(job, pass);
+    const int64_t due = progress->batch + 1 + callbacks_batches_left(job->callbacks);
+    const double began = clock_seconds();
+    bool ended;
+    Status status = pass_execute(pass, job->instance, min_i64(end, due), interrupt, &ended);
+    progress->seconds += clock_seconds() - began;
+    if (status || !ended) return status;
+    progress->batch = pass->batch - pass->first - 1;
+    progress->log_count = 0;
+    append_logs(job, pass);
+    if (job->listener.batch && (end <= due || pass->batch == pass->end))
+        job->listener.batch(job->listener.context, progress);
+    job->stage = STAGE_END_BATCH;
+    return OK;
+}
+
+static bool validates_now(const Job *job) {
+    const JobOptions *o = &job->options;
+    const int64_t number = job->progress.epoch + 1;
+    if (job->pass_count < 2) return false;
+    for (int i = 0; i < o->validation_epochs.count; i++)
+        if (o->validation_epochs.items[i] == (double)number) return true;
+    return !o->validation_epochs.count && number % max_i64(o->validation_freq, 1) == 0;
+}
+
+/* As in Keras, an epoch that a callback stops is still validated. */
+static Status end_batch(Job *job, const atomic_bool *interrupt) {
+    (void)interrupt;
+    Status status = run_hook(job, HOOK_BATCH_END, STAGE_EXECUTE);
+    const bool goes_on =
+        job->passes[0].batch < job->passes[0].end && !callbacks_stop(job->callbacks);
+    if (status || job->wait > 0 || goes_on) return status;
+    job->stage = validates_now(job) ? STAGE_VALIDATE : STAGE_END_EPOCH;
+    if (job->stage == STAGE_END_EPOCH) return OK;
+    return begin_pass(job, &job->passes[1], job->progress.epoch);
+}
+
+static Status validate(Job *job, const atomic_bool *interrupt) {
+    Pass *pass = &job->passes[1];
+    const double began = clock_seconds();
+    bool ended;
+    Status status = pass_execute(pass, job->instance, execution_end(job, pass), interrupt, &ended);
+    job->progress.validation_seconds += clock_seconds() - began;
+    if (status || pass->batch < pass->end) return in_pass(job, pass, status);
+    append_logs(job, pass);
+    job->stage = STAGE_END_EPOCH;
+    return OK;
+}
+
+static Status end_epoch(Job *job, const atomic_bool *interrupt) {
+    (void)interrupt;
+    Status status = run_hook(job, HOOK_EPOCH_END, STAGE_END_EPOCH);
+    if (status || job->wait > 0) return status;
+    if (job->listener.epoch) job->listener.epoch(job->listener.context, &job->progress);
+    return begin_epoch(job, job->progress.epoch + 1);
+}
+
+static Status end_job(Job *job, const atomic_bool *interrupt) {
+    (void)interrupt;
+    Status status = pass_adopt_averages(&job->passes[0], job->instance);
+    return status ? status : run_hook(job, HOOK_TRAIN_END, STAGE_FINISHED);
+}
+
+static Status (*const stages[])(Job *job, const atomic_bool *interrupt) = {
+    [STAGE_START] = start,
+    [STAGE_FILL_CACHES] = fill_some_cache,
+    [STAGE_BEGIN_EPOCH] = call_at_epoch_begin,
+    [STAGE_EXECUTE] = execute,
+    [STAGE_END_BATCH] = end_batch,
+    [STAGE_VALIDATE] = validate,
+    [STAGE_END_EPOCH] = end_epoch,
+    [STAGE_END_JOB] = end_job,
+};
+
+Status job_advance(Job *job, const atomic_bool *interrupt, bool *finished) {
+    const DeviceOps *ops = job->stream->device->ops;
+    *finished = false;
+    Status status = ops->enter(job->stream);
+    if (status) return status;
+    do {
+        TRY(stages[job->stage](job, interrupt));
+        *finished = job->stage == STAGE_FINISHED;
+    } while (!*finished && job->wait == 0 && !atomic_load(interrupt));
+done:
+    ops->leave(job->stream);
+    return status;
+}
+
+double job_wait_seconds(const Job *job) {
+    return job->wait;
+}
