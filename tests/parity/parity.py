@@ -62,7 +62,8 @@ def load_strictly(path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         warnings.simplefilter("ignore", DeprecationWarning)  # Its Tensordot draws one from Python.
-        warnings.filterwarnings("ignore", "You passed `rms_scaling")  # It is deprecated.
+        # These two are about the model, and not about its file.
+        warnings.filterwarnings("ignore", "You passed `rms_scaling|.*does not support masking")
         return keras.saving.load_model(path)
 
 

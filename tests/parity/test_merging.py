@@ -82,6 +82,31 @@ def test_masks_through_merging_layers(client):
     assert_parity(client, compiled(inputs, outputs), [padded_ids(1), padded_ids(2)])
 
 
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+def test_masks_through_other_layers(client):
+    inputs = keras.Input((5,), dtype="int32")
+    x = embed(inputs)
+    layers = [
+        L.BatchNormalization(momentum=0.5),
+        L.BatchNormalization(axis=1, epsilon=0.5),
+        L.LayerNormalization(),
+        L.GroupNormalization(2),
+        L.RMSNormalization(),
+        L.UnitNormalization(),
+        L.Normalization(mean=1, variance=2),
+        L.GlobalAveragePooling1D(),
+        L.GlobalMaxPooling1D(),
+        L.AveragePooling1D(1),
+        L.Conv1D(2, 1),
+        L.PReLU(),
+        L.Identity(),
+        L.SpatialDropout1D(0),
+        L.TimeDistributed(L.Dense(2)),
+        L.TimeDistributed(L.BatchNormalization(epsilon=0.5)),
+    ]
+    assert_parity(client, compiled(inputs, [each(x) for each in layers]), padded_ids(1))
+
+
 def test_encoding_layers(client):
     ids, one_id = keras.Input((4,), dtype="int32"), keras.Input((1,), dtype="int32")
     numbers = keras.Input((4,))
