@@ -63,6 +63,19 @@ def test_unrolled_steps_and_validation_see_each_update(device, dtype, tmp_path):
     assert scores[0] != scores[1]
 
 
+def test_restored_weights_are_the_ones_in_use(device):
+    """The loss falls, so asking for its maximum makes the first epoch the best."""
+    stop = keras.callbacks.EarlyStopping(mode="max", patience=2, restore_best_weights=True)
+    options = {"validation_data": (X, Y), **IN_ORDER}
+    job, history, restored = fit_on_server(
+        device, build(), X, Y, epochs=9, callbacks=[stop], **options
+    )
+    _, _, first = fit_on_server(device, build(), X, Y, **options)
+    assert len(history["loss"]) == 3
+    assert_identical(restored.get_weights(), first.get_weights())
+    assert device.evaluate(job, X, Y, BATCH, threads=1, verbose=0) == history["val_loss"][0]
+
+
 def test_a_prediction_uses_its_own_weights_and_not_those_of_its_plan(device):
     model = build()
     for _ in range(2):
