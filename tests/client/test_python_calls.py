@@ -150,6 +150,25 @@ def test_a_watcher_outlasts_a_restart(start_server):
     assert seen[-1].state == server.client.job(job.id).state
 
 
+def test_a_cancelled_watch_goes_on_unless_the_client_was_closed(server, monkeypatch):
+    with fitd.connect(server.address) as client:
+        job = client.submit(dense_config(), *labelled_rows(20_000), batch_size=1, epochs=ENDLESS)
+        streams, watch = [], client._connection.jobs.WatchJob
+
+        def remember(request):
+            streams.append(watch(request))
+            return streams[-1]
+
+        monkeypatch.setattr(client._connection.jobs, "WatchJob", remember)
+        events = job.events()
+        first = next(events)
+        streams[0].cancel()
+        assert next(events).sequence > first.sequence
+    with pytest.raises(fitd.Error, match="CANCELLED"):
+        list(events)
+    server.client.job(job.id).cancel()
+
+
 def test_a_bad_model_is_found_before_data_is_uploaded(server, client):
     bad, before = dense_config(activation="no_such"), dataset_ids(server)
     assert client.check(dense_config()) == []

@@ -38,7 +38,7 @@ def test_fit_updates_the_model_and_returns_kerass_history(client, built):
     assert_same_state(ours, theirs)
     assert history.model is ours and ours.history is history
     assert (history.epoch, history.params) == (expected.epoch, expected.params)
-    assert history.history.keys() == expected.history.keys()
+    assert list(history.history) == list(expected.history)
     for name, values in expected.history.items():
         assert_close(history.history[name], values)
 
@@ -83,6 +83,7 @@ def test_evaluate_returns_what_keras_does(client, metrics, return_dict):
     model = classifier(metrics=metrics)
     result = client.evaluate(model, X, Y, return_dict=return_dict)
     expected = model.evaluate(X, Y, verbose=0, return_dict=return_dict)
+    assert not return_dict or list(result) == list(expected)
     assert type(result) is type(expected)
     assert result == pytest.approx(expected, rel=1e-4)
 
@@ -144,6 +145,33 @@ def test_what_no_config_carries_is_refused(client):
     optimizer.exclude_from_weight_decay(var_names=["bias"])
     with pytest.raises(fitd.Error, match=r"UNIMPLEMENTED.*exclude_from_weight_decay"):
         client.fit(classifier().to_json(), X, Y, optimizer=optimizer)
+
+
+@pytest.mark.parametrize(
+    ("change", "option"),
+    [
+        (lambda layer: setattr(layer.bias, "trainable", False), "bias.trainable"),
+        (lambda layer: setattr(layer, "kernel_regularizer", "l2"), "kernel_regularizer"),
+        (
+            lambda layer: setattr(layer.kernel, "constraint", keras.constraints.NonNeg()),
+            "kernel_constraint",
+        ),
+    ],
+)
+def test_a_weight_that_differs_from_its_layer_is_refused(client, change, option):
+    model = classifier(optimizer="sgd")
+    change(model.layers[0])
+    with pytest.raises(fitd.Error, match=f"UNIMPLEMENTED.*changing {option}"):
+        client.fit(model, X, Y)
+
+
+def test_an_optimizer_that_took_anothers_place_is_the_one_that_runs(client):
+    ours, theirs = classifier(), classifier()
+    for model in (ours, theirs):
+        model.optimizer = keras.optimizers.Adam(0.1, beta_1=0.5)
+    client.fit(ours, X, Y, shuffle=False, verbose=0)
+    theirs.fit(X, Y, shuffle=False, verbose=0)
+    assert_same_state(ours, theirs)
 
 
 def test_a_keras_model_is_fitted_only_as_it_was_compiled(client):

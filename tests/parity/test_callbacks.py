@@ -1,5 +1,8 @@
 """The same callbacks in Keras and through the server: logs, weights, attributes and files."""
 
+import time
+from itertools import islice
+
 import keras
 import numpy as np
 import pytest
@@ -63,6 +66,7 @@ def compare(client, compiled):
         history = client.fit(model, x, y, callbacks=ours, **COMMON | options, **own or {})
         expected = compiled.fit(x, y, callbacks=theirs, **COMMON | options)
         assert history.epoch == expected.epoch
+        assert model.stop_training == compiled.stop_training
         assert model.optimizer.iterations.numpy() == compiled.optimizer.iterations.numpy()
         if compare_state:
             assert_all_close(history.history, expected.history, "log")
@@ -339,10 +343,24 @@ def test_a_scheduled_optimizer_has_no_rate_to_set(client):
 def test_a_late_answer_is_an_error(client):
     model, recorder = make_model(), Recorder()
     job = client.submit(model, X, Y, callbacks=[recorder], callback_timeout=0.01, **COMMON)
-    assert list(job.events())[-1].state == "succeeded"
+    while job.state in ("queued", "running"):
+        time.sleep(0.02)
     with pytest.raises(fitd.Error, match="went on without the Python callbacks in epoch 1"):
         job.wait()
     assert len(job.wait().epoch) == 10
+
+
+@pytest.mark.parametrize("count", [4, None])
+def test_a_loop_over_events_runs_the_callbacks(client, count):
+    epochs, ends = [], []
+    callback = LambdaCallback(
+        on_epoch_end=lambda epoch, _: epochs.append(epoch), on_train_end=ends.append
+    )
+    job = client.submit(make_model(), X, Y, callbacks=[callback], callback_timeout=20, **COMMON)
+    seen = (event.epoch for event in job.events(after=1) if event.kind == "epoch")
+    assert list(islice(seen, count)) == epochs
+    assert job.wait().epoch == epochs == list(range(10))
+    assert len(ends) == 1
 
 
 def test_a_model_that_is_no_keras_object(client, capsys):

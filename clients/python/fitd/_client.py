@@ -80,7 +80,7 @@ class Client:
 
     def close(self) -> None:
         """Closes the connection. Jobs go on."""
-        self._connection.channel.close()
+        self._connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -177,7 +177,7 @@ class Client:
         _wait_or_cancel(job)
         end(job._message.progress.batch, job.logs)
         if return_dict:
-            return job.logs
+            return dict(sorted(job.logs.items()))
         values = list(job.logs.values())
         return values[0] if len(values) == 1 else values
 
@@ -289,6 +289,7 @@ class Client:
             raise invalid(f"a Keras model takes its {given[0]} from model.compile()")
         if not model.compiled or model.optimizer is None:
             raise invalid("call model.compile() with an optimizer and a loss before fit()")
+        _keras.check_weights(model)
 
     def _send_model(self, model: Any, data: Data, purpose: Purpose) -> Model:
         if _keras.is_model(model) and not model.built:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -99,7 +100,8 @@ class Job:
         self._message = message  # The latest that was seen.
         self._model = model  # The Keras model that `wait` updates.
         self._verbose = verbose
-        self._callbacks = callbacks  # Those that `wait` serves.
+        self._callbacks = callbacks
+        self._serving = threading.Lock()  # Held by whoever runs the callbacks.
         self._history: History | None = None
         self._result_config: dict[str, Any] | None = None
 
@@ -127,9 +129,19 @@ class Job:
         """Yields the events whose `sequence` is above `after`, until the job ends.
 
         A broken connection is picked up where it broke, if the server is back within a minute.
+        The job waits for its Python callbacks, so they run meanwhile, unless `wait` runs them.
         """
-        with closing(self._messages(after, answers=False)) as messages:
-            yield from (event for message in messages if (event := _event(message)))
+        callbacks = self._callbacks if self._callbacks and self._callbacks.answers else None
+        # Not as the client that answers: leaving the loop must not dismiss the callbacks.
+        with closing(self._messages(0 if callbacks else after, answers=False)) as messages:
+            for message in messages:
+                if callbacks and self._serving.acquire(blocking=False):
+                    try:
+                        callbacks.handle(message)
+                    finally:
+                        self._serving.release()
+                if message.sequence > after and (event := _event(message)):
+                    yield event
 
     def _messages(self, after: int, *, answers: bool) -> Generator[job_pb2.Event, None, None]:
         while True:
@@ -144,7 +156,7 @@ class Job:
                         yield response.event
                 return
             except Error as error:
-                if error.code != grpc.StatusCode.UNAVAILABLE:
+                if not self._connection.server_is_away(error):
                     raise
                 time.sleep(0.2)  # A server that is stopping refuses calls but is still connected.
                 if not self._connection.reconnect(RECONNECT_SECONDS):
@@ -159,7 +171,8 @@ class Job:
         Raises Error if the job failed or was cancelled. `verbose` defaults to `submit`'s.
         """
         if self._history is None:
-            history = self._follow(self._verbose if verbose is None else verbose)
+            with self._serving:
+                history = self._follow(self._verbose if verbose is None else verbose)
             self._raise_unless_succeeded()
             if self._model is not None:
                 with tempfile.TemporaryDirectory() as directory:
@@ -206,8 +219,10 @@ class Job:
                     }
                     others = callbacks.other_logs.get(event.epoch, {}) if callbacks else {}
                     history.epoch.append(event.epoch)
-                    for name, value in (event.logs | others).items():
-                        history.history.setdefault(name, []).append(value)
+                    logs = event.logs | others
+                    # Keras sorts the logs, and its callbacks then add the rate.
+                    for name in sorted(logs, key=lambda name: (name == "learning_rate", name)):
+                        history.history.setdefault(name, []).append(logs[name])
         finally:
             messages.close()
             progress.clear()

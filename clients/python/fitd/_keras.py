@@ -8,6 +8,7 @@ import sys
 import tempfile
 import weakref
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,6 +31,28 @@ def undecayed_weights(model: Any) -> list[str]:
         return []
     weights = enumerate(model.trainable_variables)
     return [str(i) for i, weight in weights if not optimizer._use_weight_decay(weight)]
+
+
+def _changed_options(layer: Any) -> Iterator[str]:
+    """Keras trains by what each weight holds, and a config tells only what its layer holds."""
+    keras = sys.modules["keras"]
+    families = {"regularizer": keras.regularizers, "constraint": keras.constraints}
+    for weight in layer._trainable_variables:
+        if weight.trainable != layer.trainable:
+            yield f"{weight.name}.trainable"
+        for kind, family in families.items():
+            if not hasattr(layer, name := f"{weight.name}_{kind}"):
+                continue
+            both = getattr(layer, name), getattr(weight, kind)
+            configs = [keras.saving.serialize_keras_object(family.get(each)) for each in both]
+            if configs[0] != configs[1]:
+                yield name
+
+
+def check_weights(model: Any) -> None:
+    for layer in model._flatten_layers():
+        for option in _changed_options(layer):
+            raise unsupported(f'layer "{layer.name}": changing {option} once the layer is built')
 
 
 def _complete(live: Any, config: Any) -> None:
@@ -62,6 +85,10 @@ def serialize(value: Any) -> Any:
 
 def save(model: Any, file: IO[bytes]) -> None:
     """Writes a `.keras` file without dates, so that the server stores an unchanged model once."""
+    # Keras would write the one that compile() got, even if another has taken its place.
+    optimizer = sys.modules["keras"].saving.serialize_keras_object(
+        getattr(model, "optimizer", None)
+    )
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "model.keras")
         model.save(path)
@@ -80,6 +107,7 @@ def save(model: Any, file: IO[bytes]) -> None:
                         config = json.load(source)
                         if compiled := config.get("compile_config"):
                             _complete(model._compile_config.config, compiled)
+                            compiled["optimizer"] = optimizer
                         target.write(json.dumps(config).encode())
                     else:
                         shutil.copyfileobj(source, target)

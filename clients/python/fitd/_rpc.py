@@ -15,7 +15,7 @@ CHUNK_BYTES = 1 << 20
 # How long a server may be away, say for a restart.
 RECONNECT_SECONDS = 60
 # gRPC itself cancels a call that reaches a server while that is shutting down.
-SERVER_AWAY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_SERVER_AWAY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
 class Error(Exception):
@@ -46,6 +46,7 @@ def status_code(number: int) -> grpc.StatusCode:
 class Connection:
     def __init__(self, address: str) -> None:
         self.address = address
+        self._closed = False
         loopback = address.startswith(("127.", "localhost:", "[::1]"))
         options = {
             "grpc.enable_http_proxy": int(not loopback),
@@ -59,6 +60,13 @@ class Connection:
         self.jobs = job_pb2_grpc.JobServiceStub(self.channel)
         self.models = model_pb2_grpc.ModelServiceStub(self.channel)
         self.predictions = predict_pb2_grpc.PredictionServiceStub(self.channel)
+
+    def close(self) -> None:
+        self._closed = True
+        self.channel.close()
+
+    def server_is_away(self, error: Error) -> bool:
+        return error.code in _SERVER_AWAY and not self._closed
 
     @contextmanager
     def errors(self) -> Iterator[None]:
@@ -87,7 +95,7 @@ class Connection:
             except Error as error:
                 if error.code == grpc.StatusCode.FAILED_PRECONDITION:
                     return sent_before
-                if error.code not in SERVER_AWAY:
+                if not self.server_is_away(error):
                     raise
                 time.sleep(0.2)
                 if not self.reconnect(RECONNECT_SECONDS):
