@@ -325,9 +325,11 @@ def test_resetting_a_state_is_an_error(client):
     layer = keras.layers.SimpleRNN(1, stateful=True)
     model = keras.Sequential([keras.Input((3, 1), batch_size=4), layer])
     model.compile("sgd", "mse")
+    layer.states[0].assign(np.ones((4, 1)))
     reset = LambdaCallback(on_epoch_end=lambda *_: layer.reset_state())
     with pytest.raises(fitd.Error, match="reset_states=True"):
         client.fit(model, X[..., None], Y, 4, callbacks=[reset], verbose=0)
+    assert (layer.states[0].numpy() == 1).all()
 
 
 def test_a_scheduled_optimizer_has_no_rate_to_set(client):

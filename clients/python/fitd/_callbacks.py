@@ -239,10 +239,18 @@ class Callbacks:
             if restores and self._model is not None:
                 entry.best_weights = None if entry.best is None else self._model.get_weights()
         if self.answers:
-            self._begin(self._steps or None).release()
+            if not self._groups[0].began:  # The fit had no epoch.
+                self._begin(self._steps or None)
+                self.release()
             for group in self._groups:
                 group.begin()
                 group.call("on_train_end", self._logs)
+
+    def release(self) -> None:
+        """Gives the Keras model its own states back, once no more calls are expected."""
+        if self._mirror:
+            self._mirror.release()
+        self._mirror = None
 
     def _end_epoch(self, job_id: str, epoch: job_pb2.EpochEvent) -> None:
         for entry, state in zip(self._entries, epoch.callbacks, strict=True):

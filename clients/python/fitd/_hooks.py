@@ -81,7 +81,7 @@ class Group:
 
     def __init__(self, callbacks: list[Any]) -> None:
         self.callbacks = callbacks
-        self._began = False
+        self.began = False
 
     def attach(self, model: Any, params: dict[str, Any]) -> None:
         for callback in self.callbacks:
@@ -93,8 +93,8 @@ class Group:
             getattr(callback, hook)(*arguments)
 
     def begin(self) -> None:
-        if not self._began:
-            self._began = True
+        if not self.began:
+            self.began = True
             self.call("on_train_begin", {})
 
     def _has(self, *hooks: str) -> bool:

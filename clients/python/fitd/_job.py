@@ -225,6 +225,8 @@ class Job:
                         history.history.setdefault(name, []).append(logs[name])
         finally:
             messages.close()
+            if callbacks:
+                callbacks.release()
             progress.clear()
         if self.kind == "evaluate" and self.state == "succeeded":
             job = self._message
