@@ -81,6 +81,7 @@ int main(void) {
     put_catalog("Constraints", &constraint_catalog);
     put_catalog("Losses", &loss_catalog);
     put_catalog("Metrics", &metric_catalog);
+    puts("\n`accuracy` (`acc`) picks among these as Keras does, and a loss can be a metric too.");
     put_catalog("Optimizers", &optimizer_catalog);
     put_catalog("Learning-rate schedules", &schedule_catalog);
     return fflush(stdout) != 0;
