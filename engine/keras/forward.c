@@ -209,9 +209,17 @@ static Tensors call_over_time(Model *model, Call *c, const Layer *layer) {
 
 /* Calls */
 
+/* Whether it is a number or an array that the config holds itself. */
+static bool is_constant(const json_t *json) {
+    return json_is_number(json) || json_has_class(json, "__numpy__") ||
+           json_has_class(json, "__tensor__");
+}
+
 static Tensors call_network(Model *model, Call *c, const Node *node) {
     const Layer *layer = node->member->layer;
     const Network *network = layer->network;
+    if (is_constant(layer_argument(c, -1, "mask").json))
+        problems_add(c->lowering->problems, layer->name, "mask", "must be a tensor of the model");
     if (network->over_time) return call_over_time(model, c, layer);
     const char **names = NEW(c->lowering, const char *, c->input_count);
     int *columns = NEW(c->lowering, int, network->input_count);
@@ -227,12 +235,47 @@ static Tensors call_network(Model *model, Call *c, const Node *node) {
     return (Tensors){outputs, outputs ? network->output_count : 0};
 }
 
+static Value *read_constant(Call *c, const char *field, json_t *json) {
+    Value *constant = layer_constant(c, field, json);
+    if (value_shape(constant).dims[0] > 1) c->lowering->mixes_rows = true;
+    return constant;
+}
+
+/* The model's tensors are not all that a call may give, as in Add()([x, array]). */
+static void take_constants(Call *c) {
+    json_t *list = layer_argument(c, 0, "inputs").json, *item;
+    json_t *mask = layer_argument(c, -1, "mask").json;
+    bool listed = false;
+    size_t i;
+    json_array_foreach(list, i, item) listed |= is_constant(item);
+    if (!listed && !is_constant(mask)) return;
+
+    const size_t count = listed ? json_array_size(list) : (size_t)c->input_count;
+    Tensor *inputs = NEW(c->lowering, Tensor, count + 1);
+    if (!inputs) return;
+    int next = 0;
+    for (i = 0; i < count; i++) {
+        item = json_array_get(list, i);
+        if (!listed || json_has_class(item, "__keras_tensor__"))
+            inputs[i] = c->inputs[next++];
+        else
+            inputs[i].value = read_constant(c, "inputs", item);
+    }
+    if (is_constant(mask) && count != 1)
+        config_problem(c->config, "mask", "must be a list, with an entry for each input");
+    else if (is_constant(mask))
+        inputs->mask = read_constant(c, "mask", mask);
+    c->inputs = inputs;
+    c->input_count = (int)count;
+}
+
 static Tensors call_layer(Call *c, const Layer *layer) {
     Config config = config_open(c->lowering->problems, layer->name, layer->config);
     c->config = &config;
     c->path = layer->path;
     c->trainable = layer->trainable;
     graph_set_scope(c->g, layer->name);
+    if (!layer->is_operation) take_constants(c);
     layer_lower(c, layer->layer_class);
     c->config = NULL;
     return (Tensors){c->outputs, c->output_count};

@@ -240,6 +240,7 @@ Value *unit_length(Graph *g, Value *x, unsigned axes, double least) {
 void *layer_table(Call *c, Shape shape) {
     enum { MAX_TABLE_BYTES = 1 << 27 };
     int64_t bytes;
+    if (c->lowering->problems->too_large) return NULL; /* filling more would only take time */
     if (shape_checked_bytes(shape, DTYPE_F32, &bytes) && bytes <= MAX_TABLE_BYTES)
         return problems_need(c->lowering->problems, calloc((size_t)bytes + 1, 1));
     return graph_fail(c->g, "needs a table of shape %s, which is too large",

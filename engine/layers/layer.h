@@ -185,7 +185,7 @@ Value *mask_expand(Graph *g, Value *mask, int rank);
 /* `x` divided by its length over `axes`, or by `least` where that is more. */
 Value *unit_length(Graph *g, Value *x, unsigned axes, double least);
 /* Zeroed room for a table of 4-byte numbers, for `graph_constant`. The caller frees it. NULL, with
- * an error in the graph, if it is too large. */
+ * an error, if it or the model is too large. */
 void *layer_table(Call *c, Shape shape);
 /* For messages: with None for the batch size. */
 ShapeText batch_text(Shape shape);

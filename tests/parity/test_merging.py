@@ -11,6 +11,7 @@ from parity import (
     VALIDATION_ROWS,
     assert_close,
     assert_parity,
+    assert_same_predictions,
     fit_on_server,
     layer,
     normal,
@@ -56,6 +57,20 @@ def test_merging_layers(client):
         L.Dot((2, 1))([cube, a]),
     ]
     assert_parity(client, compiled(inputs, outputs))
+
+
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
+def test_constants_among_the_inputs_and_as_a_mask(client):
+    inputs, table = keras.Input((3, 3)), normal(1, 3, 3)
+    x = L.Dense(3, "tanh")(inputs)
+    outputs = [
+        L.Add()([x, table]),
+        L.Subtract()([x, keras.ops.convert_to_tensor(table)]),
+        L.Average()([x, table, inputs]),
+        L.Attention()([x, table]),
+        L.Flatten()(L.Softmax()(x, mask=np.tri(3, dtype=bool))),
+    ]
+    assert_same_predictions(client, keras.Model(inputs, outputs), normal(5, 3, 3))
 
 
 def padded_ids(seed):
