@@ -36,8 +36,14 @@ static double rate_of(Counts c, Rate rate) {
     return ratio_or_zero(right, right + c.at[of_targets ? FALSE_NEGATIVES : FALSE_POSITIVES]);
 }
 
-/* `count` thresholds from 0 to 1. */
+/* `count` thresholds from 0 to 1. A short config can ask for many, so all metrics share a limit. */
 static double *even_thresholds(Score *s, int count) {
+    if (count > MAX_THRESHOLDS - s->sums->threshold_count) {
+        config_problem(s->config, "num_thresholds", "the metrics may have %d thresholds in all",
+                       MAX_THRESHOLDS);
+        return NULL;
+    }
+    s->sums->threshold_count += count;
     double *thresholds = NEW(s->lowering, double, count);
     for (int i = 0; thresholds && i < count; i++)
         thresholds[i] = count > 1 ? i / (count - 1.0) : 0.5;
@@ -57,8 +63,9 @@ static bool are_even(Numbers thresholds) {
 static const Variable *count_above(Score *s, Value *x, Value *target, Value *weights,
                                    Numbers thresholds, bool apart) {
     Graph *g = s->g;
+    if (!x || !thresholds.items) return NULL;
     double *limits = NEW(s->lowering, double, thresholds.count + 1);
-    if (!x || !limits || !thresholds.items) return NULL;
+    if (!limits) return NULL;
     memcpy(limits, thresholds.items, (size_t)thresholds.count * sizeof *limits);
     limits[thresholds.count] = -INFINITY;
     if (are_even(thresholds)) { /* Keras then sorts into buckets, which rounds differently */

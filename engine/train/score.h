@@ -12,6 +12,7 @@
 /* What the scores of one step share. */
 typedef struct {
     int variable_count;
+    int threshold_count;  /* of all metrics so far */
     const Variable *rows; /* how many the pass has seen; NULL until a report needs it */
 } Sums;
 

@@ -330,6 +330,12 @@ def test_scores_that_do_not_suit_the_data_are_refused(client, metric, weights, m
         client.evaluate(model, reals(3), reals(3), sample_weight=np.ones(weights), verbose=0)
 
 
+def test_all_metrics_share_a_limit_on_thresholds(client):
+    many = [layer("AUC", num_thresholds=2**20), layer("PrecisionAtRecall", recall=0.5)]
+    [problem] = client.check(sequential(identity(), optimizer="sgd", loss="mse", metrics=many))
+    assert problem.field == "metrics.num_thresholds"
+
+
 def classifier():
     keras.utils.set_random_seed(1)
     return keras.Sequential([keras.Input((5,)), L.Dense(4, "tanh"), L.Dense(3, "softmax")])
