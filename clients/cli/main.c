@@ -223,7 +223,7 @@ static const Option options[] = {
      "keep the rows in order"},
     {"--sparse-adam", NULL, NULL, TRAINING, parse_flag, AT(request.sparse_adam),
      "update only the embedding rows that a batch uses"},
-    {"--exclude-from-weight-decay", NULL, "KIND,...", TRAINING, parse_list,
+    {"--exclude-from-weight-decay", NULL, "LIST", TRAINING, parse_list,
      AT(request.exclude_from_weight_decay), "weights that do not decay, like bias,gamma"},
     {"--no-cache-frozen", NULL, NULL, TRAINING, parse_flag, AT(request.no_cache_frozen),
      "compute frozen layers in every epoch"},

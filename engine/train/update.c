@@ -31,7 +31,7 @@ typedef struct {
 } Update;
 
 #define FOR_EACH_WEIGHT(w, u)                                                                      \
-    for (__auto_type w = (u)->weights; (w) < (u)->weights + (u)->count; (w)++)
+    for (Trained * (w) = (u)->weights; (w) < (u)->weights + (u)->count; (w)++)
 
 static void list_weights(Update *u) {
     const Model *model = u->model;
