@@ -180,6 +180,7 @@ static Value *regularized(Call *c, Value *y) {
 typedef struct {
     Labels queries, keys, scores;
     int attended;
+    unsigned key_axes; /* among those of the scores */
 } AttentionAxes;
 
 static bool read_attention_axes(Call *c, int rank, AttentionAxes *a) {
@@ -198,6 +199,7 @@ static bool read_attention_axes(Call *c, int rank, AttentionAxes *a) {
         if (!valid) break;
         a->scores.text[rank - axes.count + i] = a->queries.text[axis];
         a->scores.text[rank + i] = a->keys.text[axis] = (char)('A' + axis);
+        a->key_axes |= 1U << (rank + i);
     }
     if (!valid)
         return graph_fail(c->g, "attention_axes must lie between the batch and the features");
@@ -279,7 +281,7 @@ static Value *multi_head_attention(Call *c) {
     if (mask)
         scores = graph_map3(g, FN_WHERE, graph_broadcast(g, mask, value_shape(scores)), scores,
                             graph_scalar(g, -1e9));
-    scores = softmax_over(g, scores, ((1U << a.attended) - 1) << rank, false);
+    scores = softmax_over(g, scores, a.key_axes, false);
     /* A query that may see no key sees all alike on Keras's fast path, and none on the other. */
     const bool fast =
         rank == 3 && !returns_scores && json_number_value(config_take(c->config, "dropout")) == 0;

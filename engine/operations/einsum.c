@@ -36,16 +36,18 @@ static const char *read_labels(const char *text, Labels *labels) {
 }
 
 static bool read_equation(const char *text, Equation *e) {
-    do {
-        if (e->count == MAX_TERMS || !(text = read_labels(text, &e->terms[e->count++])))
-            return false;
-    } while (*text == ',' && text++);
+    for (;; text++) {
+        if (e->count == MAX_TERMS) return false;
+        text = read_labels(text, &e->terms[e->count++]);
+        if (!text) return false;
+        if (*text != ',') break;
+    }
     if (*text)
         return strncmp(text, "->", 2) == 0 && (text = read_labels(text + 2, &e->output)) && !*text;
     bool fits = true; /* the output is the ellipsis, and the letters that occur once, in order */
-    for (char label = '.'; label <= 'z'; label++) {
-        const int found = occurrences(e->terms, e->count, label);
-        if (found == 1 || (found && label == '.')) fits &= append(&e->output, label);
+    for (int label = '.'; label <= 'z'; label++) {
+        const int found = occurrences(e->terms, e->count, (char)label);
+        if (found == 1 || (found && label == '.')) fits &= append(&e->output, (char)label);
     }
     return fits;
 }

@@ -13,6 +13,7 @@ from parity import (
     assert_close,
     assert_same_predictions,
     assert_same_steps,
+    fit_on_server,
     functional,
     layer,
     normal,
@@ -49,9 +50,9 @@ def arithmetic(x, y):
 
 
 def activations(x, y):
-    names = """relu relu6 sigmoid log_sigmoid hard_sigmoid sparse_sigmoid silu hard_silu selu softplus
-        sparse_plus softsign hard_tanh tanh_shrink leaky_relu elu celu gelu hard_shrink soft_shrink
-        squareplus glu softmax log_softmax"""
+    names = """relu relu6 sigmoid log_sigmoid hard_sigmoid sparse_sigmoid silu hard_silu selu
+        softplus sparse_plus softsign hard_tanh tanh_shrink leaky_relu elu celu gelu hard_shrink
+        soft_shrink squareplus glu softmax log_softmax"""
     wide = x * 2
     return [
         *(getattr(ops, name)(wide) for name in names.split()),
@@ -216,6 +217,15 @@ def test_gradients_cross_the_batch(client):
     assert_same_steps(client, keras.Model(inputs, inputs @ ops.transpose(x)))
 
 
+def test_infinite_constants_come_back_as_they_were(client):
+    inputs = keras.Input((3,))
+    x = L.Dense(3, name='Infinity "Infinity')(inputs)
+    model = keras.Model(inputs, ops.clip(x, -np.inf, 1.5))
+    model.compile("sgd", "mse")
+    _, dense, clip = fit_on_server(client, model, normal(2, 3), normal(2, 3))[2].operations
+    assert (dense.name, clip.x_min) == ('Infinity "Infinity', -np.inf)
+
+
 def test_an_index_out_of_range_fails_the_job_and_names_the_row(client):
     ids = keras.Input((2,), dtype="int32")
     model = keras.Model(ids, ops.take(VECTOR, ids))
@@ -260,12 +270,12 @@ def test_all_problems_of_operations_are_listed_at_once(client, shape):
     ]
 
 
-CLASSES = """Add Power Clip Where Round Cast FullLike Glu Softmax OneHot Sum Prod Average Max Argmax
-    Logsumexp Norm Normalize Cumsum Einsum Matmul Tensordot Dot Reshape Ravel ExpandDims Squeeze
-    BroadcastTo Transpose Swapaxes Moveaxis Flip Roll Repeat Tile Concatenate Stack Hstack Append
-    Split Unstack GetItem Slice Diff Tril Take TakeAlongAxis Pad""".split()
+CLASSES = """Add Power Clip Where Round Cast FullLike Glu Softmax OneHot Sum Prod Average Max
+    Argmax Logsumexp Norm Normalize Cumsum Einsum Matmul Tensordot Dot Reshape Ravel ExpandDims
+    Squeeze BroadcastTo Transpose Swapaxes Moveaxis Flip Roll Repeat Tile Concatenate Stack Hstack
+    Append Split Unstack GetItem Slice Diff Tril Take TakeAlongAxis Pad"""
 FIELDS = """axis axes axis1 axis2 source destination shift repeats newshape shape pad_width num k n
-    indices_or_sections num_classes x_min initial ord subscripts output_shape attention_axes""".split()
+    indices_or_sections num_classes x_min initial ord subscripts output_shape attention_axes"""
 VALUES = [None, 0, 1, -1, 2, -9, 2**31 - 1, 0.5, "ab,b", [], [0, 0], [1, -1], [[1], [0]], [2] * 8]
 
 
@@ -284,9 +294,9 @@ def test_nonsense_in_operations_is_a_problem_and_no_crash(client):
                 name,
                 pick(arguments[:6]),
                 *(pick(arguments) for _ in range(rng.integers(3))),
-                **{field: pick(VALUES) for field in FIELDS if rng.random() < 0.8},
+                **{field: pick(VALUES) for field in FIELDS.split() if rng.random() < 0.8},
             )
-            for name in CLASSES
+            for name in CLASSES.split()
         ]
         first = [layer("InputLayer", name="x", shape=[2, 2]), operation("Sum", "scalar", x)]
-        assert client.check(functional(first + nodes, "x", ["scalar", *CLASSES]))
+        assert client.check(functional(first + nodes, "x", ["scalar", *CLASSES.split()]))
