@@ -1,4 +1,5 @@
 /* Attention, and the EinsumDense layer that its projections are. */
+#include <ctype.h>
 #include <string.h>
 
 #include "engine/operations/einsum.h"
@@ -199,12 +200,13 @@ static bool read_attention_axes(Call *c, int rank, AttentionAxes *a) {
         if (!valid) break;
         a->scores.text[rank - axes.count + i] = a->queries.text[axis];
         a->scores.text[rank + i] = a->keys.text[axis] = (char)('A' + axis);
-        a->key_axes |= 1U << (rank + i);
     }
     if (!valid)
         return graph_fail(c->g, "attention_axes must lie between the batch and the features");
     for (int i = 0, next = 0; i < rank; i++)
         if (a->keys.text[i] >= 'a') a->scores.text[next++] = a->keys.text[i];
+    for (int i = 0; i < MAX_RANK; i++)
+        if (isupper(a->scores.text[i])) a->key_axes |= 1U << i;
     return true;
 }
 
