@@ -72,7 +72,8 @@ def test_family(client, monkeypatch, name):
         weights=None, input_shape=shape, classes=10, classifier_activation=None, **options
     )
     condition(model)
-    x, y = normal(ROWS, *shape) + normal(ROWS, 1, 1, 3), normal(ROWS, 10)
+    tint = 3 if name == "Xception" else 1  # Its last pooling averages most of the noise away.
+    x, y = normal(ROWS, *shape) + tint * normal(ROWS, 1, 1, 3), normal(ROWS, 10)
     if any(isinstance(part, L.Rescaling) for part in model.layers) or name == "ConvNeXtTiny":
         x = 128 + 50 * x
 
