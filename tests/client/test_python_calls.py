@@ -29,6 +29,12 @@ def dataset_ids(server):
     return {dataset.id for dataset in server.datasets.ListDatasets(request).datasets}
 
 
+def test_an_evaluation_leaves_no_job(start_server):
+    client = start_server().client
+    assert client.evaluate(IDENTITY, X, X + 2, loss="mae", verbose=0) == pytest.approx(2)
+    assert list(client.jobs()) == []
+
+
 def test_every_form_of_model_and_data_trains_alike(client, tmp_path):
     text, path = json.dumps(dense_config()), tmp_path / "model.json"
     path.write_text(text)

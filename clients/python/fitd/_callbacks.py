@@ -66,13 +66,13 @@ def _keras_class(callback: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no infinity, and the largest numbers compare alike."""
+    """JSON has no infinity, and the largest numbers compare alike. A NaN counts as unset."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, str | int | float | list | None):
         raise invalid(f"a {type(value).__name__} has no place in a callback's config")
     if isinstance(value, float) and math.isinf(value):
         return math.copysign(sys.float_info.max, value)
-    return value
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _config(callback: Any) -> dict[str, Any] | None:

@@ -175,10 +175,12 @@ class Client:
         request.data.CopyFrom(data.send(Purpose(sent.source, testing=True)))
         job = self._submit(job_pb2.SubmitJobRequest(evaluate=request), None, verbose)
         _wait_or_cancel(job)
-        end(job._message.progress.batch, job.logs)
+        logs = job.logs
+        end(job._message.progress.batch, logs)
+        job.delete()  # The caller has no handle on it, and it would keep its model and data.
         if return_dict:
-            return dict(sorted(job.logs.items()))
-        values = list(job.logs.values())
+            return dict(sorted(logs.items()))
+        values = list(logs.values())
         return values[0] if len(values) == 1 else values
 
     def predict(

@@ -54,6 +54,9 @@ class Connection:
             # A restarted server should be found again soon, and by a new client at once.
             "grpc.max_reconnect_backoff_ms": 2000,
             "grpc.use_local_subchannel_pool": 1,
+            # Pings end a quiet watch whose server has vanished without closing the connection.
+            "grpc.keepalive_time_ms": 30_000,
+            "grpc.http2.max_pings_without_data": 0,
         }
         self.channel = grpc.insecure_channel(address, list(options.items()))
         self.datasets = dataset_pb2_grpc.DatasetServiceStub(self.channel)
