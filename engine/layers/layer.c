@@ -21,7 +21,13 @@ void lowering_add_fault(Lowering *lowering, Value *bad, const char *format, ...)
                                      .dtype = DTYPE_I32,
                                      .fill = {.kind = FILL_CONSTANT, .a = INT32_MAX}});
     if (!row) return;
-    Value *rows = mask_expand(g, lowering->rows, value_shape(bad).rank);
+    /* A reshape may have joined the batch axis with others. Where no rows are left at all, what is
+     * bad is so for each of them. */
+    const int64_t size = value_shape(lowering->rows).dims[0],
+                  count = shape_elements(value_shape(bad));
+    bad = count % size ? graph_reduce(g, REDUCE_MAX, bad, ALL_AXES, false)
+                       : graph_reshape(g, bad, SHAPE(size, count / size));
+    Value *rows = mask_expand(g, lowering->rows, 2);
     graph_accumulate(g, REDUCE_MIN, row,
                      graph_map3(g, FN_INT_WHERE, bad, rows, graph_integer(g, INT32_MAX)));
 

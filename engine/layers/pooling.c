@@ -38,6 +38,7 @@ static Value *global_pool(Call *c, PoolKind kind) {
         y = graph_reduce(g, REDUCE_MAX, x, space, keep);
     } else if (c->variant == 1 && layer_input_mask(c)) {
         Value *mask = mask_expand(g, layer_input_mask(c), shape.rank);
+        mask = graph_map3(g, FN_WHERE, mask, graph_scalar(g, 1), graph_scalar(g, 0));
         Value *kept = graph_map3(g, FN_WHERE, mask, x, graph_scalar(g, 0));
         y = graph_divide(g, graph_reduce(g, REDUCE_SUM, kept, space, keep),
                          graph_reduce(g, REDUCE_SUM, mask, space, keep));

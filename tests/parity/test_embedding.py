@@ -47,6 +47,26 @@ def test_embeddings_train_as_in_keras(client, optimizer):
     assert_parity(client, model, [ids(40, 5), ids(9, 3, seed=1).astype("float32")])
 
 
+def test_ids_without_their_batch_axis_and_a_mask_that_is_not_0_or_1(client):
+    given = keras.Input((3,), dtype="int32")
+    rows = layers.Embedding(5, 2)(keras.ops.reshape(given, (-1,)))
+    mean = layers.GlobalAveragePooling1D()(keras.ops.reshape(rows, (-1, 3, 2)), mask=given)
+    model = keras.Model(given, mean)
+    x = np.array([[4, 0, 2], [1, 3, 0]], "int32")
+    assert_close(client.predict(model, x, verbose=0), model.predict_on_batch(x))
+    with pytest.raises(fitd.Error, match="row 1: an id is outside"):
+        client.predict(model, x + np.array([[0], [2]]), verbose=0)
+
+
+def test_a_frozen_part_that_no_config_holds_is_refused(client):
+    lstm = layers.LSTM(2)
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(5, 2), lstm])
+    lstm.cell.trainable = False
+    model.compile("sgd", "mse")
+    with pytest.raises(fitd.Error, match="setting trainable on its"):
+        client.fit(model, np.zeros((2, 3), "int32"), np.zeros((2, 2)), verbose=0)
+
+
 def lookup(rows=2, **config):
     table = layer("Embedding", input_dim=rows, output_dim=1, **config)
     return sequential(layer("InputLayer", batch_shape=[None, 1], dtype="int32"), table)

@@ -53,6 +53,10 @@ def check_weights(model: Any) -> None:
     for layer in model._flatten_layers():
         for option in _changed_options(layer):
             raise unsupported(f'layer "{layer.name}": changing {option} once the layer is built')
+        for part in layer._flatten_layers(include_self=False, recursive=False):
+            differs = part.weights and part.trainable != layer.trainable
+            if differs and not is_model(layer) and repr(part.name) not in repr(layer.get_config()):
+                raise unsupported(f'layer "{layer.name}": setting trainable on its "{part.name}"')
 
 
 def _complete(live: Any, config: Any) -> None:
