@@ -1,6 +1,7 @@
 """Times fitd, through a real server, side by side with its peers on the same cores.
 
-Each peer's settings are tried once. Its fastest then takes turns with fitd for several rounds.
+Each peer's settings are tried once, and one that takes twice as long as the best peer's so far is
+stopped. Each remaining peer's fastest then takes turns with fitd for several rounds.
 A round's first epoch is left out, and the others are timed from one epoch's end to the next.
 """
 
@@ -56,11 +57,10 @@ class Contender:
         assert self._process.stdin
         self._process.stdin.write(b"%d\n" % epochs)
 
-    def try_out(self, best: "Contender | None") -> None:
-        """Compiles, then times one epoch. Raises TimeoutError where it is far behind `best`."""
+    def try_out(self, own_best: "Contender | None", epoch_limit: float | None) -> None:
+        """Compiles, then times one epoch. Raises TimeoutError where it is far behind."""
         self._train(2)
-        epoch_limit = 2 * best.trial + 1 if best else None
-        compile_limit = 3 * (best.first_step + best.trial) + 10 if best else None
+        compile_limit = 3 * (own_best.first_step + own_best.trial) + 10 if own_best else None
         self.first_step = self._read("first_step", compile_limit)
         began = self._read("epoch_end", epoch_limit)
         self.trial = self._read("epoch_end", epoch_limit) - began
@@ -76,30 +76,35 @@ class Contender:
             self._log.close()
 
 
-def find_best(trainer: str, workload: str, cleanup: ExitStack) -> Contender:
+def find_best(
+    trainer: str, workload: str, peers: list[Contender], cleanup: ExitStack
+) -> list[Contender]:
+    """Gives the trainer's fastest setting, or nothing if all are far behind `peers`."""
     best = None
     for setting in TRAINERS[trainer].settings:
         print(f"  {trainer}, {setting}: ", end="", file=sys.stderr, flush=True)
         contender = Contender(trainer, setting, workload)
         cleanup.callback(contender.close)
+        limits = [2 * each.trial + 1 for each in filter(None, (best, *peers))]
         try:
-            contender.try_out(best)
+            contender.try_out(best, min(limits, default=None))
         except TimeoutError:
-            print("stopped, far behind its best setting", file=sys.stderr)
+            print("stopped, far behind the best peer", file=sys.stderr)
             continue
         print(f"{1e3 * contender.trial / contender.steps:.3f} ms per step", file=sys.stderr)
         best, *slower = sorted(filter(None, (best, contender)), key=lambda each: each.trial)
         for each in slower:
             each.close()
-    assert best
-    return best
+    return [best] if best else []
 
 
 def compare(workload: str, rounds: int, epochs: int) -> list[list[str]]:
     print(f"{workload}: finding the best settings", file=sys.stderr)
     with ExitStack() as cleanup:
         able = [name for name, trainer in TRAINERS.items() if workload in trainer.workloads]
-        contenders = [find_best(trainer, workload, cleanup) for trainer in able]
+        contenders: list[Contender] = []
+        for trainer in able:  # fitd comes first, and sets no limit for the others.
+            contenders += find_best(trainer, workload, contenders[1:], cleanup)
         print(f"{workload}: {rounds} alternating rounds", file=sys.stderr)
         for _, contender in itertools.product(range(rounds), contenders):
             contender.run_round(epochs)

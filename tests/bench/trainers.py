@@ -133,11 +133,11 @@ _DENSE = [name for name in WORKLOADS if name != "sparse-embedding"]  # Keras has
 
 TRAINERS = {
     "fitd": Trainer(train_fitd, "jax", {"defaults": {}}),
-    # Without XLA, JAX dispatches each operation from Python, which never wins.
-    "Keras on JAX": Trainer(train_keras, "jax", _keras_settings(True), workloads=_DENSE),
     "Keras on TensorFlow": Trainer(
         train_keras, "tensorflow", _keras_settings(False, True), workloads=_DENSE
     ),
+    # Without XLA, JAX dispatches each operation from Python, which never wins.
+    "Keras on JAX": Trainer(train_keras, "jax", _keras_settings(True), workloads=_DENSE),
     "PyTorch": Trainer(
         train_torch,
         "torch",
