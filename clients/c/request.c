@@ -220,7 +220,7 @@ static void copy_options(const fitd_request *given, Request *request) {
     while (given->metrics && given->metrics[compile->n_metrics]) compile->n_metrics++;
     char **undecayed = (char **)given->exclude_from_weight_decay;
     compile->exclude_from_weight_decay = undecayed;
-    while (undecayed && *undecayed++) compile->n_exclude_from_weight_decay++;
+    for (; undecayed && *undecayed; undecayed++) compile->n_exclude_from_weight_decay++;
 
     Fitd__V1__ExecutionOptions *execution = &request->execution;
     execution->steps_per_execution = given->steps_per_execution;

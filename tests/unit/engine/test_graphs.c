@@ -38,7 +38,8 @@ static int pick(Maker *m, int64_t count) {
 static const Variable *declare(Maker *m, Shape shape) {
     char name[16];
     snprintf(name, sizeof name, "w%d", m->table.count);
-    Variable wanted = {.name = name, .shape = shape, .fill = {FILL_UNIFORM, -1, 1, false, 0}};
+    Variable wanted = {
+        .name = name, .shape = shape, .fill = {.kind = FILL_UNIFORM, .a = -1, .b = 1}};
     return graph_declare(m->g, &wanted);
 }
 
@@ -339,7 +340,7 @@ static void check_plan(Stream *stream, uint32_t seed) {
     make(&m, seed);
     add_writes(&m);
     Arena arena = {0};
-    double **variables = first_values(&m, &arena), *outputs[MAX_WEIGHTS + 1];
+    double **variables = first_values(&m, &arena), *outputs[MAX_WEIGHTS + 1] = {0};
     for (int step = 0; step < STEPS; step++) {
         Interpreter in = interpret(m.g, m.g->node_count, variables);
         for (int i = 0; i < m.g->output_count; i++) outputs[i] = elements(&in, m.g->outputs[i]);

@@ -84,7 +84,9 @@ static void leaving_ends_the_team(void **state) {
     assert_int_equal(count_threads(), 1);
 }
 
-static Status write_past_the_end(Stream *stream, const Call *call) {
+/* Hidden from ASan, which would stop the program before the guard bytes are looked at. */
+__attribute__((no_sanitize("address"))) static Status write_past_the_end(Stream *stream,
+                                                                         const Call *call) {
     (void)stream;
     ((float *)call->outputs[0])[shape_elements(call->kernel->spec.outputs->shape)] = 0;
     return OK;
