@@ -1,6 +1,7 @@
 """Fixtures that every suite shares. Run the tests with `./run test` or `./run exec pytest PATH`."""
 
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -11,6 +12,9 @@ os.environ["KERAS_BACKEND"] = "jax"
 os.environ["JAX_PLATFORMS"] = "cpu"
 # Tests start programs while channels are open, and gRPC's fork handlers would log into them.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+# A run in the background starts with Ctrl-C ignored, and the programs that tests interrupt would
+# inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
