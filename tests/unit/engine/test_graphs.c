@@ -339,11 +339,12 @@ static void check_plan(Stream *stream, uint32_t seed) {
     Maker m;
     make(&m, seed);
     add_writes(&m);
+    const int output_count = m.g->output_count;
     Arena arena = {0};
     double **variables = first_values(&m, &arena), *outputs[MAX_WEIGHTS + 1] = {0};
     for (int step = 0; step < STEPS; step++) {
         Interpreter in = interpret(m.g, m.g->node_count, variables);
-        for (int i = 0; i < m.g->output_count; i++) outputs[i] = elements(&in, m.g->outputs[i]);
+        for (int i = 0; i < output_count; i++) outputs[i] = elements(&in, m.g->outputs[i]);
         arena_adopt(&arena, &in.arena);
     }
 
@@ -363,7 +364,7 @@ static void check_plan(Stream *stream, uint32_t seed) {
     assert_ok(routine_run(routine, STEPS, &never, &finished));
     assert_int_equal(finished, STEPS);
 
-    for (int i = 0; i < m.g->output_count; i++) {
+    for (int i = 0; i < output_count; i++) {
         int64_t count = count_of(m.g->outputs[i]);
         assert_ok(routine_download(routine, i, got, count * (int64_t)sizeof *got));
         assert_close(seed, "an output", got, outputs[i], count);
