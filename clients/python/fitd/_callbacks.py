@@ -257,11 +257,13 @@ class Callbacks:
             for name in _ATTRIBUTES.get(_keras_class(entry), "").split():
                 unset = name == "best" and not state.HasField("best")
                 setattr(entry, name, None if unset else getattr(state, name))
-        if self._model is not None and not self._groups:
+        if self._model is not None:
             loss = logs_of(epoch.logs)["loss"]
-            self._model.stop_training = any(state.stopped_epoch for state in epoch.callbacks) or (
+            stopped = any(state.stopped_epoch for state in epoch.callbacks) or (
                 "TerminateOnNaN" in map(_keras_class, self._entries) and not math.isfinite(loss)
             )
+            if stopped or not self._groups:  # A Python callback's own stop stands.
+                self._model.stop_training = stopped
         if self.answers and self._answered != (epoch.epoch, self._entries.index(self._groups[-1])):
             self._dropped = True
             raise Error(
