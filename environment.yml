@@ -24,11 +24,16 @@ dependencies:
   - libpng
   - libwebp-base
   - libutf8proc
+  - libmicrohttpd
+  - openmpi=5
+  # Packaging
+  - patchelf
   # Checks
   - cmocka
   - clang-tools=20
   - clang-format=20
   - clang-20 # has the built-in headers that clang-tidy needs
+  - compiler-rt=20 # has libFuzzer
   - buf
   - grpcurl
   - shellcheck
