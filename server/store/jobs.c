@@ -1,0 +1,118 @@
+/* The rows of jobs and of their events. */
+#include "server/store/database.h"
+
+static Status add_event(Store *store, const JobChange *change) {
+    const Fitd__V1__Event *event = change->event;
+    return sql_execute(
+        store, "INSERT INTO events (job, sequence, owner, event) VALUES (?, ?, ?, ?)",
+        VALUES(TEXT(event->job_id), INTEGER(event->sequence), TEXT(change->owner), MESSAGE(event)));
+}
+
+Status store_job_add(Store *store, const JobChange *first, const JobInput *inputs,
+                     int input_count) {
+    Status status = OK;
+    TRY(db_begin(store, true));
+    for (const JobInput *input = inputs; input < inputs + input_count; input++) {
+        /* A stored input may have been deleted since the job was checked. */
+        TRY(input->draft
+                ? db_install(store, input->draft)
+                : db_get(store, input->table, first->owner, input->id, &store->arena, NULL));
+        TRY(db_hold(store, first->info->id, first->owner, input->id,
+                    input->draft ? "inline" : "stored"));
+    }
+    TRY(sql_execute(store, "INSERT INTO jobs (owner, id, info, description) VALUES (?, ?, ?, ?)",
+                    VALUES(TEXT(first->owner), TEXT(first->info->id), MESSAGE(first->info),
+                           TEXT(first->description))));
+    TRY(add_event(store, first));
+done:
+    return db_end(store, status);
+}
+
+Status store_job_change(Store *store, const JobChange *change) {
+    Status status = OK;
+    const Fitd__V1__Event *event = change->event;
+    bool finished = change->info && job_state_is_final(change->info->state);
+    int64_t epochs = event->kind_case == FITD__V1__EVENT__KIND_EPOCH ? event->epoch->epoch + 1 : 0;
+    TRY(db_begin(store, finished || change->model));
+    TRY(add_event(store, change));
+    TRY(sql_execute(
+        store,
+        "UPDATE jobs SET info = coalesce(?, info), description = coalesce(?, description),"
+        " finished = ?, epochs = max(epochs, ?) WHERE id = ?",
+        VALUES(MESSAGE(change->info), TEXT(change->description), INTEGER(finished), INTEGER(epochs),
+               TEXT(event->job_id))));
+    if (change->overwrites) TRY(db_let_go(store, event->job_id, change->role));
+    if (change->model) {
+        TRY(db_add(store, TABLE_MODELS, change->owner, change->model, change->model_info, 0));
+        TRY(db_hold(store, event->job_id, change->owner, change->model->digest.text, change->role));
+    }
+    if (finished)
+        TRY(sql_execute(store, "DELETE FROM holds WHERE holder = ? AND role IN ('stored', 'call')",
+                        VALUES(TEXT(event->job_id))));
+    if (finished || change->overwrites) TRY(db_expire(store));
+done:
+    return db_end(store, status);
+}
+
+Status store_job_cancel(Store *store, const char *owner, const char *id) {
+    Status status = OK;
+    TRY(db_begin(store, true));
+    TRY(sql_execute(store,
+                    "UPDATE jobs SET cancelled = 1 WHERE id = ? AND owner = ? AND NOT finished",
+                    VALUES(TEXT(id), TEXT(owner))));
+done:
+    return db_end(store, status);
+}
+
+Status store_job_description(Store *store, const char *id, Arena *arena, const char **description) {
+    Cell cell = {arena, NULL, NULL};
+    db_lock(store);
+    Status status = sql_query(store, "SELECT description FROM jobs WHERE id = ?", VALUES(TEXT(id)),
+                              sql_read_cell, &cell);
+    *description = cell.value ? cell.value : "";
+    return db_unlock(store, status);
+}
+
+Status store_job_event(Store *store, const char *id, int64_t after, Arena *arena,
+                       Fitd__V1__Event **event) {
+    Cell cell = {arena, &fitd__v1__event__descriptor, NULL};
+    db_lock(store);
+    Status status = sql_query(
+        store, "SELECT event FROM events WHERE job = ? AND sequence > ? ORDER BY sequence LIMIT 1",
+        VALUES(TEXT(id), INTEGER(after)), sql_read_cell, &cell);
+    *event = cell.value;
+    return db_unlock(store, status);
+}
+
+typedef struct {
+    Arena *arena;
+    UnfinishedJob *jobs;
+    int count;
+} Unfinished;
+
+static Status read_unfinished(Store *store, sqlite3_stmt *row, void *context) {
+    (void)store;
+    Unfinished *list = context;
+    UnfinishedJob *job = ARENA_PUSH(list->arena, list->jobs, list->count);
+    if (!job) return status_out_of_memory();
+    *job = (UnfinishedJob){sql_text(row, 0, list->arena), sql_text(row, 1, list->arena),
+                           sqlite3_column_int64(row, 2), sqlite3_column_int64(row, 3),
+                           sqlite3_column_int(row, 4)};
+    return job->owner && job->id ? OK : status_out_of_memory();
+}
+
+Status store_jobs_restart(Store *store, Arena *arena, UnfinishedJob **jobs, int *count) {
+    Status status = OK;
+    Unfinished list = {.arena = arena};
+    TRY(db_begin(store, true));
+    TRY(db_expire(store));
+    TRY(sql_execute(store, "UPDATE jobs SET restarts = restarts + 1 WHERE NOT finished", NULL));
+    TRY(sql_query(store,
+                  "SELECT owner, id, restarts, epochs, cancelled FROM jobs WHERE NOT finished"
+                  " ORDER BY number",
+                  NULL, read_unfinished, &list));
+done:
+    *jobs = list.jobs;
+    *count = list.count;
+    return db_end(store, status);
+}

@@ -1,0 +1,64 @@
+/* The database's tables, and the way from each format to the next. */
+#include <inttypes.h>
+
+#include "common/checked.h"
+#include "server/store/database.h"
+
+enum { APPLICATION_ID = 0x66697464 }; /* "fitd" */
+
+/* Each script takes the database from the format of its index to the next. */
+static const char *const migrations[] = {
+    /* A model's or dataset's id is its file's name. `number` orders the listings. The row stays
+     * until the Unix time `keep_until`, and then for as long as a job holds it. */
+    "CREATE TABLE models (number INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT NOT NULL,"
+    "  id TEXT NOT NULL, info BLOB NOT NULL, keep_until INTEGER NOT NULL, UNIQUE (id, owner));"
+    "CREATE TABLE datasets (number INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT NOT NULL,"
+    "  id TEXT NOT NULL, info BLOB NOT NULL, keep_until INTEGER NOT NULL, UNIQUE (id, owner));"
+    "CREATE TABLE jobs (number INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT NOT NULL,"
+    "  id TEXT NOT NULL UNIQUE, info BLOB NOT NULL, description TEXT NOT NULL,"
+    "  finished INTEGER NOT NULL DEFAULT 0, cancelled INTEGER NOT NULL DEFAULT 0,"
+    "  restarts INTEGER NOT NULL DEFAULT 0, epochs INTEGER NOT NULL DEFAULT 0);"
+    "CREATE INDEX models_by_owner ON models (owner, number);"
+    "CREATE INDEX datasets_by_owner ON datasets (owner, number);"
+    "CREATE INDEX jobs_by_owner ON jobs (owner, number);"
+    "CREATE TABLE events (job TEXT NOT NULL, sequence INTEGER NOT NULL, owner TEXT NOT NULL,"
+    "  event BLOB NOT NULL, PRIMARY KEY (job, sequence)) WITHOUT ROWID;"
+    /* What keeps a file, and the owner's model or dataset of that id. A job holds a 'stored' input
+     * and the model of a 'call' until it ends, and its 'inline' inputs, checkpoints and 'result'
+     * until it is deleted. A version of a name holds the model that is 'published'. */
+    "CREATE TABLE holds (holder TEXT NOT NULL, file TEXT NOT NULL, role TEXT NOT NULL,"
+    "  owner TEXT NOT NULL, PRIMARY KEY (holder, file, role)) WITHOUT ROWID;"
+    "CREATE INDEX holds_by_file ON holds (file);"
+    /* Which dataset came of an upload, by a digest of its bytes and of how they were read. */
+    "CREATE TABLE uploads (owner TEXT NOT NULL, digest TEXT NOT NULL, dataset TEXT NOT NULL,"
+    "  PRIMARY KEY (owner, digest)) WITHOUT ROWID;"
+    "CREATE INDEX uploads_by_dataset ON uploads (dataset);"
+    "CREATE TRIGGER forget_uploads AFTER DELETE ON datasets BEGIN"
+    "  DELETE FROM uploads WHERE dataset = old.id AND owner = old.owner; END;",
+};
+
+Status db_migrate(Store *store) {
+    Status status = OK;
+    int64_t application = 0, format = 0, objects = 0;
+    TRY(sql_query(store, "PRAGMA application_id", NULL, sql_read_integer, &application));
+    TRY(sql_query(store, "PRAGMA user_version", NULL, sql_read_integer, &format));
+    TRY(sql_query(store, "SELECT count(*) FROM sqlite_schema", NULL, sql_read_integer, &objects));
+    if (format < 0 || (objects && application != APPLICATION_ID))
+        return status_new(STATUS_FAILED_PRECONDITION, "its database is not fitd's");
+    if (format > COUNT_OF(migrations))
+        return status_new(STATUS_FAILED_PRECONDITION,
+                          "it has format %" PRId64
+                          " from a newer fitd, and this one reads up to %d",
+                          format, COUNT_OF(migrations));
+    TRY(sql_execute(store, "PRAGMA journal_mode = WAL", NULL));
+    for (; format < COUNT_OF(migrations); format++) {
+        const char *script = arena_printf(
+            &store->arena,
+            "BEGIN; %s PRAGMA application_id = %d; PRAGMA user_version = %" PRId64 "; COMMIT",
+            migrations[format], APPLICATION_ID, format + 1);
+        TRY(allocated(script));
+        TRY(sql_checked(store, sqlite3_exec(store->database, script, NULL, NULL, NULL)));
+    }
+done:
+    return status;
+}
