@@ -30,7 +30,7 @@ typedef struct Entry {
     TAILQ_ENTRY(Entry) link;
     PoolRequest request;
     uint64_t ticket;
-    Job *job; /* once it is open */
+    bool open;
     Seat *seat;
     JobNeeds needs;
     bool busy;     /* a worker has it */
@@ -38,7 +38,7 @@ typedef struct Entry {
     bool cancelled;
     bool woken;       /* since a worker last took it */
     double wake_time; /* until which it waits for an answer, or 0 */
-    atomic_bool interrupt;
+    Turn turn;
 } Entry;
 
 TAILQ_HEAD(Queue, Entry);
@@ -58,6 +58,9 @@ struct Pool {
     pthread_t *workers;
     int worker_count;
     PlanCache *cache;
+    bool (*reclaim)(void *context);
+    void *reclaim_context;
+    bool may_reclaim;
 };
 
 static struct Queue *queue_of(Pool *pool, const Entry *entry) {
@@ -66,12 +69,12 @@ static struct Queue *queue_of(Pool *pool, const Entry *entry) {
 
 /* Entries are opened in order, so none after a waiting, unopened one has started. */
 static bool is_unopened(const Entry *entry) {
-    return !entry->busy && !entry->job;
+    return !entry->busy && !entry->open;
 }
 
 static void interrupt_from(Entry *first) {
     for (Entry *e = first; e && !is_unopened(e); e = TAILQ_NEXT(e, link))
-        if (e->busy) atomic_store(&e->interrupt, true);
+        if (e->busy) atomic_store(&e->turn.interrupt, true);
 }
 
 static void interrupt_all(const struct Queue *queue) {
@@ -98,7 +101,7 @@ static void set_admitted(Pool *pool, Entry *entry, bool admitted) {
 }
 
 static int cores_wanted(const Entry *entry) {
-    return entry->job ? entry->needs.threads : 1;
+    return entry->open ? entry->needs.threads : 1;
 }
 
 /* The queue's first entry that only lacks a worker, and perhaps cores. No ordinary entry starts
@@ -134,13 +137,13 @@ static Status check_fits(int64_t wanted, int64_t limit, const char *where) {
                       wanted, where, limit);
 }
 
-static Status open_job(Pool *pool, const Entry *entry, Job **job, JobNeeds *needs) {
+static Status open_task(Pool *pool, const Entry *entry, JobNeeds *needs) {
     Status status = OK;
     Device *device = entry->seat->device;
     JobNeeds budget = {pool->cores, pool->memory_limit / 2,
                        device->memory_bytes - device->memory_bytes / 10};
-    TRY(entry->request.open(entry->request.context, job));
-    TRY(job_compile(*job, device, pool->cache, budget, needs));
+    const Site site = {device, pool->cache, budget};
+    TRY(entry->request.task->open(entry->request.context, &site, needs));
     TRY(check_fits(needs->host_bytes, pool->memory_limit, "host"));
     TRY(check_fits(needs->device_bytes, device->memory_bytes, device->name));
 done:
@@ -163,7 +166,7 @@ static Status stopped_outcome(const Entry *entry) {
 static void close_entry(Pool *pool, Entry *entry, Status outcome) {
     pthread_cond_broadcast(&pool->changed);
     pthread_mutex_unlock(&pool->lock);
-    entry->request.close(entry->request.context, entry->job, outcome);
+    entry->request.task->close(entry->request.context, outcome);
     pthread_mutex_lock(&pool->lock);
     set_admitted(pool, entry, false);
     if (entry->seat) entry->seat->jobs--;
@@ -205,10 +208,8 @@ static Status judge_failure(Pool *pool, const Entry *entry, Status failure) {
 /* Lets go of the lock meanwhile. */
 static void run_stage(Pool *pool, Entry *entry) {
     int cores = cores_wanted(entry);
-    Job *job = entry->job;
     JobNeeds needs = entry->needs;
-    bool finished = false;
-    if (job) {
+    if (entry->open) {
         set_admitted(pool, entry, true);
     } else {
         entry->seat = emptiest_seat(pool);
@@ -216,24 +217,26 @@ static void run_stage(Pool *pool, Entry *entry) {
     }
     entry->busy = true;
     entry->woken = false;
-    atomic_store(&entry->interrupt, false);
+    entry->turn = (Turn){0};
     pool->free_cores -= cores;
     pthread_cond_signal(&pool->changed); /* the next entry may fit beside this one */
     pthread_mutex_unlock(&pool->lock);
 
-    Status status =
-        job ? job_advance(job, &entry->interrupt, &finished) : open_job(pool, entry, &job, &needs);
+    Status status = entry->open ? entry->request.task->advance(entry->request.context, &entry->turn)
+                                : open_task(pool, entry, &needs);
 
     pthread_mutex_lock(&pool->lock);
     pool->free_cores += cores;
-    entry->job = job;
+    pool->may_reclaim = pool->reclaim;
+    const bool finished = entry->turn.finished;
+    entry->open = true;
     entry->needs = needs;
     if (status) status = judge_failure(pool, entry, status);
     if (!status && !finished && (entry->cancelled || pool->stopping))
         status = stopped_outcome(entry);
     entry->busy = false;
-    if (!status && !entry->woken && job_wait_seconds(job) > 0)
-        entry->wake_time = clock_seconds() + job_wait_seconds(job);
+    if (!status && !entry->woken && entry->turn.wait > 0)
+        entry->wake_time = clock_seconds() + entry->turn.wait;
     if (!status && !finished) return;
     TAILQ_REMOVE(queue_of(pool, entry), entry, link);
     close_entry(pool, entry, status);
@@ -243,12 +246,22 @@ static void run_stage(Pool *pool, Entry *entry) {
 static double end_waits(Pool *pool) {
     const double now = clock_seconds();
     double next = 0;
-    for (Entry *e = TAILQ_FIRST(&pool->queues[ORDINARY]); e && !is_unopened(e);
-         e = TAILQ_NEXT(e, link)) {
-        if (e->wake_time <= now) e->wake_time = 0;
-        if (e->wake_time > 0 && (next == 0 || e->wake_time < next)) next = e->wake_time;
+    for (int q = URGENT; q <= ORDINARY; q++) {
+        for (Entry *e = TAILQ_FIRST(&pool->queues[q]); e && !is_unopened(e);
+             e = TAILQ_NEXT(e, link)) {
+            if (e->wake_time <= now) e->wake_time = 0;
+            if (e->wake_time > 0 && (next == 0 || e->wake_time < next)) next = e->wake_time;
+        }
     }
-    return next;
+    return isinf(next) ? 0 : next;
+}
+
+static bool lacks_memory(const Pool *pool) {
+    for (int q = URGENT; q <= ORDINARY; q++)
+        for (Entry *e = TAILQ_FIRST(&pool->queues[q]); e && !is_unopened(e);
+             e = TAILQ_NEXT(e, link))
+            if (!e->busy && !e->admitted && !memory_is_free(pool, e)) return true;
+    return false;
 }
 
 static void *work(void *argument) {
@@ -262,6 +275,12 @@ static void *work(void *argument) {
             close_entry(pool, entry, stopped_outcome(entry));
         } else if (pool->stopping) {
             break;
+        } else if (pool->may_reclaim && lacks_memory(pool)) {
+            pool->may_reclaim = false;
+            pthread_mutex_unlock(&pool->lock);
+            const bool gave = pool->reclaim(pool->reclaim_context);
+            pthread_mutex_lock(&pool->lock);
+            pool->may_reclaim |= gave;
         } else if ((entry = next_to_run(pool))) {
             run_stage(pool, entry);
         } else if (wake_time > 0) {
@@ -322,7 +341,7 @@ static bool has_spare_worker(const Pool *pool) {
     for (int q = 0; q < QUEUE_COUNT; q++) {
         for (Entry *e = TAILQ_FIRST(&pool->queues[q]); e; e = TAILQ_NEXT(e, link)) {
             if (q == ORDINARY && is_unopened(e)) break;
-            wanted += q != ORDINARY || e->busy || e->woken;
+            wanted += q != ORDINARY ? e->wake_time == 0 : e->busy || e->woken;
             if (wanted > pool->worker_count) return false;
         }
     }
@@ -366,7 +385,7 @@ void pool_cancel(Pool *pool, uint64_t ticket) {
     Entry *entry = find_entry(pool, ticket);
     if (entry) {
         entry->cancelled = true;
-        atomic_store(&entry->interrupt, true);
+        atomic_store(&entry->turn.interrupt, true);
     }
     if (entry && !entry->busy) {
         move_to_ending(pool, entry);
@@ -383,6 +402,22 @@ void pool_wake(Pool *pool, uint64_t ticket) {
         entry->wake_time = 0;
         call_a_worker(pool);
     }
+    pthread_mutex_unlock(&pool->lock);
+}
+
+void pool_hold(Pool *pool, const Device *device, int64_t host_bytes, int64_t device_bytes) {
+    pthread_mutex_lock(&pool->lock);
+    pool->used_bytes += host_bytes;
+    for (Seat *seat = pool->seats; seat < pool->seats + pool->seat_count; seat++)
+        if (seat->device == device) seat->used_bytes += device_bytes;
+    pthread_cond_signal(&pool->changed);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+void pool_set_reclaim(Pool *pool, bool (*reclaim)(void *context), void *context) {
+    pthread_mutex_lock(&pool->lock);
+    pool->reclaim = reclaim;
+    pool->reclaim_context = context;
     pthread_mutex_unlock(&pool->lock);
 }
 

@@ -18,17 +18,24 @@ typedef struct {
     int64_t memory_limit; /* on the host, for all jobs together; 0 for `pool_default_memory` */
 } PoolOptions;
 
-/* A job that waits in the queue is only this, so a long queue is cheap. Both functions are called
- * by a worker, with no lock held, and may wait for the disk. */
+/* A kind of work: a fit, a prediction, a model that serves. Workers call these one at a time, with
+ * no lock held, and they may wait for the disk. */
 typedef struct {
+    /* Gets ready to run there, on one core, and tells what that will take. */
+    Status (*open)(void *context, const Site *site, JobNeeds *needs);
+    /* Works, with all that it needs, as `job_advance` does. */
+    Status (*advance)(void *context, Turn *turn);
+    /* Called exactly once, even if `open` never was, and owns the outcome: OK, a failure, CANCELLED
+     * after `pool_cancel`, or UNAVAILABLE if the pool or the device stopped before the task's end
+     * through no fault of the task. Its memory counts as free afterwards. */
+    void (*close)(void *context, Status outcome);
+} PoolTask;
+
+/* A task that waits in the queue is only this, so a long queue is cheap. */
+typedef struct {
+    const PoolTask *task;
     void *context;
     bool urgent;
-    /* Makes the job, when its turn has come. */
-    Status (*open)(void *context, Job **job);
-    /* Called exactly once, and owns the job, which is NULL if it was never made, and the outcome:
-     * OK, a failure, CANCELLED after `pool_cancel`, or UNAVAILABLE if the pool or the device
-     * stopped before the job's end through no fault of the job. It must destroy the job. */
-    void (*close)(void *context, Job *job, Status outcome);
 } PoolRequest;
 
 MUST_CHECK Status pool_create(const PoolOptions *options, Pool **pool);
@@ -41,8 +48,15 @@ MUST_CHECK Status pool_submit(Pool *pool, const PoolRequest *request, uint64_t *
 /* Never waits, and does nothing for a job that has ended. */
 void pool_cancel(Pool *pool, uint64_t ticket);
 
-/* Likewise. The job's answer may have come; see `job_wait_seconds`. */
+/* Likewise. Ends the task's wait, or the one that its present turn leads to; see `Turn`. */
 void pool_wake(Pool *pool, uint64_t ticket);
+
+/* Counts memory that is kept outside any task, whether or not there is room. Negative sizes give it
+ * back. Never waits. */
+void pool_hold(Pool *pool, const Device *device, int64_t host_bytes, int64_t device_bytes);
+/* While a task lacks memory and some is held, a worker calls `reclaim`, with no lock. It gives back
+ * something that is not in use, and tells whether it could. For before the first `pool_hold`. */
+void pool_set_reclaim(Pool *pool, bool (*reclaim)(void *context), void *context);
 
 typedef struct {
     int cores, workers;

@@ -65,21 +65,20 @@ Status trial_run(const Trial *trial, Device *device, TrialResult *result) {
     HostTensor x, y;
     const Dataset data = {.rows = trial->x.dims[0], .x = {&x, 1}, .y = {&y, 1}};
     const JobListener listener = {.context = result, .epoch = note_epoch};
-    const atomic_bool never = false;
     JobOptions options = trial->options;
     options.use = USE_FIT;
     Model *model = NULL;
     PlanCache *cache = NULL;
     Job *job = NULL;
     JobNeeds needs;
-    bool finished;
+    Turn turn = {0};
     TRY(make_data(trial, &arena, &x, &y));
     TRY(plan_cache_create(1, &cache));
     TRY(make_model(trial, &arena, &model));
     TRY(job_create(&options, model, &data, NULL, &listener, &job));
     const JobNeeds budget = {1, INT64_MAX, trial->streams ? 0 : device->memory_bytes};
-    TRY(job_compile(job, device, cache, budget, &needs));
-    TRY(job_advance(job, &never, &finished));
+    TRY(job_compile(job, &(Site){device, cache, budget}, &needs));
+    TRY(job_advance(job, &turn));
     TRY(job_export(job, &result->trained));
 done:
     job_destroy(job);

@@ -244,8 +244,10 @@ done:
     return status;
 }
 
-Status job_compile(Job *job, Device *device, PlanCache *cache, JobNeeds budget, JobNeeds *needs) {
+Status job_compile(Job *job, const Site *site, JobNeeds *needs) {
     Status status = OK;
+    Device *device = site->device;
+    const JobNeeds budget = site->budget;
     FOR_ALL_PASSES (pass, job)
         pass->data.drop_pages = pass->data.file.bytes > (size_t)budget.host_bytes;
     TRY(cache_frozen_layers(job));
@@ -261,7 +263,7 @@ Status job_compile(Job *job, Device *device, PlanCache *cache, JobNeeds budget, 
 
     TRY(device->ops->stream_create(device, (int)*threads, &job->stream));
     TRY(device->ops->enter(job->stream));
-    status = plan_job(job, cache, budget);
+    status = plan_job(job, site->cache, budget);
     device->ops->leave(job->stream);
     if (!status) *needs = find_needs(job);
 done:

@@ -25,18 +25,30 @@ typedef struct {
     int64_t host_bytes, device_bytes;
 } JobNeeds;
 
+/* Where a job is to run. */
+typedef struct {
+    Device *device;
+    PlanCache *cache;
+    JobNeeds budget; /* its threads are all the cores */
+} Site;
+
 /* Fixes the job's device and threads, and compiles its plans. It keeps frozen layers' outputs, and
- * its data on the device, only if it then stays within `budget`, whose threads are all the cores.
- */
-MUST_CHECK Status job_compile(Job *job, Device *device, PlanCache *cache, JobNeeds budget,
-                              JobNeeds *needs);
+ * its data on the device, only if it then stays within the budget. */
+MUST_CHECK Status job_compile(Job *job, const Site *site, JobNeeds *needs);
 
-/* Works until the job is finished, waits for an answer, or `interrupt` is set. After an error it
- * can only be destroyed. */
-MUST_CHECK Status job_advance(Job *job, const atomic_bool *interrupt, bool *finished);
+/* One stretch of work on the cores. It starts zeroed. */
+typedef struct {
+    /* Set by another thread: */
+    atomic_bool interrupt; /* return at once, between two ops */
+    atomic_bool wanted;    /* others wait for the cores: return at the next yield */
+    /* Set by the job: */
+    bool finished;
+    double wait; /* if above 0, the next turn is due after so long, or when an answer comes */
+} Turn;
 
-/* Above 0 if the job waits: advance it again after so long, or sooner if its answer comes. */
-double job_wait_seconds(const Job *job);
+/* Works until the job is finished, waits for an answer, or the turn is over. After an error it can
+ * only be destroyed. */
+MUST_CHECK Status job_advance(Job *job, Turn *turn);
 
 /* A finished fit's model. */
 MUST_CHECK Status job_export(Job *job, Archive **archive);

@@ -227,20 +227,26 @@ static Status (*const stages[])(Job *job, const atomic_bool *interrupt) = {
     [STAGE_END_JOB] = end_job,
 };
 
-Status job_advance(Job *job, const atomic_bool *interrupt, bool *finished) {
+/* The place for all work that needs the job at rest. It follows each stage that ran to its end, so
+ * no step is half done, no callback waits, and `job->stage` says what comes next. */
+static Status between_steps(Job *job, const Turn *turn, bool *yields) {
+    (void)job;
+    *yields = atomic_load(&turn->wanted);
+    return OK;
+}
+
+Status job_advance(Job *job, Turn *turn) {
     const DeviceOps *ops = job->stream->device->ops;
-    *finished = false;
     Status status = ops->enter(job->stream);
     if (status) return status;
-    do {
-        TRY(stages[job->stage](job, interrupt));
-        *finished = job->stage == STAGE_FINISHED;
-    } while (!*finished && job->wait == 0 && !atomic_load(interrupt));
+    for (bool yields = false; !yields;) {
+        TRY(stages[job->stage](job, &turn->interrupt));
+        turn->finished = job->stage == STAGE_FINISHED;
+        turn->wait = job->wait;
+        if (turn->finished || turn->wait > 0 || atomic_load(&turn->interrupt)) break;
+        TRY(between_steps(job, turn, &yields));
+    }
 done:
     ops->leave(job->stream);
     return status;
-}
-
-double job_wait_seconds(const Job *job) {
-    return job->wait;
 }

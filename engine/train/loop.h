@@ -40,7 +40,7 @@ struct Job {
     Stage stage;
     int filled;        /* caches */
     Progress progress; /* its times leave out those in which the job waited */
-    double wait;       /* see `job_wait_seconds` */
+    double wait;       /* see `Turn` */
 };
 
 #define FOR_ALL_PASSES(pass, job)                                                                  \

@@ -72,7 +72,7 @@ static void run_destroy(Run *run) {
 
 /* In the pool */
 
-static Status open_run(void *context, Job **job) {
+static Status open_run(void *context, const Site *site, JobNeeds *needs) {
     Run *run = context;
     const JobsOptions *options = &run->jobs->options;
     const Files *files = store_files(options->store);
@@ -83,9 +83,15 @@ static Status open_run(void *context, Job **job) {
     TRY(store_job_description(options->store, run->id, &run->arena, &description));
     TRY(recipe_from_json(description, &run->arena, &run->recipe));
     TRY(recipe_open_model(&run->recipe, files, &options->limits, &model));
-    TRY(recipe_make_job(&run->recipe, model, files, &run->listener, &run->data, job));
+    TRY(recipe_make_job(&run->recipe, model, files, &run->listener, &run->data, &run->job));
+    TRY(job_compile(run->job, site, needs));
 done:
     return status;
+}
+
+static Status advance_run(void *context, Turn *turn) {
+    const Run *run = context;
+    return job_advance(run->job, turn);
 }
 
 static Status export_result(const Run *run, Job *job, Draft **draft) {
@@ -96,8 +102,9 @@ static Status export_result(const Run *run, Job *job, Draft **draft) {
     return status_context(status, "cannot save the trained model");
 }
 
-static void close_run(void *context, Job *job, Status outcome) {
+static void close_run(void *context, Status outcome) {
     Run *run = context;
+    Job *job = run->job;
     Draft *result = NULL;
     if (run->failure) {
         status_free(outcome);
@@ -124,13 +131,14 @@ static void close_run(void *context, Job *job, Status outcome) {
 /* Takes a stored job's run over. */
 static void queue_run(Run *run) {
     Jobs *jobs = run->jobs;
-    PoolRequest request = {.context = run, .open = open_run, .close = close_run};
+    static const PoolTask task = {.open = open_run, .advance = advance_run, .close = close_run};
+    const PoolRequest request = {.task = &task, .context = run};
     pthread_mutex_lock(&jobs->lock); /* the run cannot be destroyed while this is held */
     Status status = jobs->pool ? pool_submit(jobs->pool, &request, &run->ticket) : stopping();
     run->queued = !status;
     if (run->cancelled) run_cancel(run);
     pthread_mutex_unlock(&jobs->lock);
-    if (status) close_run(run, NULL, status);
+    if (status) close_run(run, status);
 }
 
 /* Submitting */
@@ -248,7 +256,7 @@ static Status restart_job(Jobs *jobs, const UnfinishedJob *job) {
     Fitd__V1__Job *info = NULL;
     TRY(run_create(jobs, job, &run));
     if (job->cancelled) {
-        close_run(run, NULL, status_new(STATUS_CANCELLED, "cancelled"));
+        close_run(run, status_new(STATUS_CANCELLED, "cancelled"));
         return OK;
     }
     TRY(run_load_info(run, &arena, &info));

@@ -38,6 +38,7 @@ typedef struct Run {
     Arena arena;
     Recipe recipe;
     OpenData data;
+    Job *job;
     JobListener listener;
     Status failure; /* to store an event */
 

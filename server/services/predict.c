@@ -15,6 +15,7 @@ typedef struct {
     Arena request, results;
     Recipe recipe;
     OpenData data;
+    Job *job;
     Columns outputs;
     ReadOptions names; /* has the class names */
     Status outcome;
@@ -40,18 +41,26 @@ static void prediction_destroy(Prediction *prediction) {
     free(prediction);
 }
 
-static Status open_prediction(void *context, Job **job) {
+static Status open_prediction(void *context, const Site *site, JobNeeds *needs) {
     Prediction *prediction = context;
     const Services *services = prediction->services;
     const Files *files = store_files(services->store);
     Model *model = NULL;
     Status status = recipe_open_model(&prediction->recipe, files, &services->limits, &model);
     if (status) return status;
-    return recipe_make_job(&prediction->recipe, model, files, NULL, &prediction->data, job);
+    status = recipe_make_job(&prediction->recipe, model, files, NULL, &prediction->data,
+                             &prediction->job);
+    return status ? status : job_compile(prediction->job, site, needs);
 }
 
-static void close_prediction(void *context, Job *job, Status outcome) {
+static Status advance_prediction(void *context, Turn *turn) {
+    const Prediction *prediction = context;
+    return job_advance(prediction->job, turn);
+}
+
+static void close_prediction(void *context, Status outcome) {
     Prediction *prediction = context;
+    Job *job = prediction->job;
     if (!outcome)
         outcome = read_options_copy(&(ReadOptions){.class_names = job_class_names(job)},
                                     &prediction->results, &prediction->names);
@@ -99,7 +108,9 @@ static Status start_prediction(RpcCall *call, const Fitd__V1__ModelSource *model
         (Prediction){services_of(call), *rpc_scratch(call), .recipe = recipe, .call = call};
     *rpc_scratch(call) = (Arena){0};
     pthread_mutex_init(&prediction->lock, NULL);
-    PoolRequest request = {prediction, true, open_prediction, close_prediction};
+    static const PoolTask task = {
+        .open = open_prediction, .advance = advance_prediction, .close = close_prediction};
+    const PoolRequest request = {.task = &task, .context = prediction, .urgent = true};
     status = jobs_pool_submit(services_of(call)->jobs, &request, &state->ticket);
     if (status)
         prediction_destroy(prediction);
