@@ -17,7 +17,7 @@ static const struct {
     [DTYPE_I64] = {"int64", 8, false},   [DTYPE_U8] = {"uint8", 1, false},
     [DTYPE_U16] = {"uint16", 2, false},  [DTYPE_U32] = {"uint32", 4, false},
     [DTYPE_U64] = {"uint64", 8, false},  [DTYPE_BOOL] = {"bool", 1, false},
-    [DTYPE_INDEX] = {"index", 0, false},
+    [DTYPE_INDEX] = {"index", 0, false}, [DTYPE_STRING] = {"string", 16, false},
 };
 
 int dtype_size(DType dtype) {

@@ -24,12 +24,13 @@ typedef enum {
     /* Has no memory: an element is its own offset, as an I32. Strides then spell any linear
      * function of the position, which is how programs number their elements. */
     DTYPE_INDEX,
+    DTYPE_STRING, /* never reaches a kernel; see engine/data/strings.h */
 } DType;
 
 int dtype_size(DType dtype);
 bool dtype_is_float(DType dtype);
 const char *dtype_name(DType dtype); /* NumPy's: "float32" */
-bool dtype_from_name(const char *name, DType *dtype);
+bool dtype_from_name(const char *name, DType *dtype); /* of numbers only */
 
 typedef struct {
     int rank;

@@ -6,7 +6,12 @@
 #include "engine/data/options.h"
 #include "kernels/tensor.h"
 
-/* Dense, and aligned as its elements are. */
+typedef struct {
+    const uint8_t *data;
+    int64_t size;
+} Bytes;
+
+/* Dense, and aligned as its elements are. For DTYPE_STRING, see strings.h. */
 typedef struct {
     const char *name; /* "" if it has none */
     DType dtype;
@@ -44,6 +49,7 @@ typedef struct {
     Columns x, y, sample_weight;
     const DatasetOrigin *origin; /* may be NULL */
     Mapping file; /* zeroed unless it is in a file, whose pages may be dropped and come back */
+    const char *scratch; /* a directory for what is computed from it, or NULL for memory */
 } Dataset;
 
 #endif

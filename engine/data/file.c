@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <jansson.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -12,6 +13,7 @@
 #include <unistd.h>
 
 #include "common/checked.h"
+#include "engine/data/strings.h"
 
 #if BYTE_ORDER != LITTLE_ENDIAN
 #error "datasets are little-endian, and are mapped as they are"
@@ -54,7 +56,49 @@ Status dataset_tensor_context(Status status, const Dataset *dataset, int index) 
 }
 
 int64_t host_tensor_bytes(const HostTensor *tensor) {
-    return shape_elements(tensor->shape) * dtype_size(tensor->dtype);
+    const int64_t count = shape_elements(tensor->shape);
+    if (tensor->dtype != DTYPE_STRING || !tensor->data) return count * dtype_size(tensor->dtype);
+    const Bytes last = string_at(tensor, count - 1);
+    return last.data + last.size - (const uint8_t *)tensor->data;
+}
+
+HostTensor host_tensor_rows(const HostTensor *tensor, int64_t first, int64_t count) {
+    HostTensor part = *tensor;
+    const int64_t width = shape_elements(part.shape) / part.shape.dims[0];
+    part.data = (char *)part.data + first * width * dtype_size(part.dtype);
+    part.shape.dims[0] = count;
+    return part;
+}
+
+static double half_value(uint16_t bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const double size = exponent == 31  ? (fraction ? NAN : INFINITY)
+                        : exponent == 0 ? ldexp(fraction, -24)
+                                        : ldexp(fraction + 1024, exponent - 25);
+    return bits >> 15 ? -size : size;
+}
+
+double host_tensor_number(const HostTensor *tensor, int64_t index) {
+    const void *data = tensor->data;
+    switch (tensor->dtype) {
+    case DTYPE_F32: return ((const float *)data)[index];
+    case DTYPE_F64: return ((const double *)data)[index];
+    case DTYPE_F16: return half_value(((const uint16_t *)data)[index]);
+    case DTYPE_I8: return ((const int8_t *)data)[index];
+    case DTYPE_I16: return ((const int16_t *)data)[index];
+    case DTYPE_I32: return ((const int32_t *)data)[index];
+    case DTYPE_I64: return (double)((const int64_t *)data)[index];
+    case DTYPE_U16: return ((const uint16_t *)data)[index];
+    case DTYPE_U32: return ((const uint32_t *)data)[index];
+    case DTYPE_U64: return (double)((const uint64_t *)data)[index];
+    default: return ((const uint8_t *)data)[index];
+    }
+}
+
+bool host_dtype_from_name(const char *name, DType *dtype) {
+    if (strcmp(name, dtype_name(DTYPE_STRING)) != 0) return dtype_from_name(name, dtype);
+    *dtype = DTYPE_STRING;
+    return true;
 }
 
 static Status check_tensor(Columns columns, int index, int64_t rows, int64_t *total) {
@@ -88,6 +132,8 @@ Status dataset_check(Dataset *dataset, int64_t *bytes) {
     for (int i = 0; i < dataset_tensor_count(dataset); i++) {
         const Place place = place_of(dataset, i);
         status = check_tensor(place.columns, place.index, dataset->rows, bytes);
+        if (!status && i >= dataset->x.count && dataset_tensor(dataset, i)->dtype == DTYPE_STRING)
+            status = INVALID("it holds strings, and only inputs can; number the classes");
         TRY(dataset_tensor_context(status, dataset, i));
     }
 done:
@@ -224,7 +270,7 @@ static Status read_columns(Reading *file, json_t *list, Columns *columns) {
         json_t *shape;
         if (json_unpack(json_array_get(list, (size_t)i), "{ss ss so}", "name", &name, "dtype",
                         &dtype, "shape", &shape) != 0 ||
-            !dtype_from_name(dtype, &tensor->dtype) || json_array_size(shape) > MAX_RANK)
+            !host_dtype_from_name(dtype, &tensor->dtype) || json_array_size(shape) > MAX_RANK)
             return damaged();
         tensor->shape.rank = (int)json_array_size(shape);
         for (int k = 0; k < tensor->shape.rank; k++)
@@ -233,8 +279,10 @@ static Status read_columns(Reading *file, json_t *list, Columns *columns) {
         if (!shape_checked_bytes(tensor->shape, tensor->dtype, &bytes) ||
             bytes > file->size - start)
             return damaged();
-        file->position = start + bytes;
         tensor->data = (char *)file->bytes + start;
+        if (tensor->dtype == DTYPE_STRING && !strings_are_sound(tensor, file->size - start))
+            return damaged();
+        file->position = start + host_tensor_bytes(tensor);
         tensor->name = arena_printf(file->arena, "%s", name);
         if (!tensor->name) return status_out_of_memory();
     }

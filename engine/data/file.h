@@ -5,7 +5,8 @@
  *     4 bytes   the size of the description, little-endian
  *     JSON      {"x":[{"name":"","dtype":"uint8","shape":[60000,28,28]}],"y":[...]}, and
  *               likewise "sample_weight" if there is any
- *     tensors   in that order, each row-major and little-endian, at the next multiple of 256 bytes
+ *     tensors   in that order, each row-major and little-endian, at the next multiple of 256 bytes;
+ *               those of dtype "string" as strings.h has them
  *     paths     a folder's, each with a zero byte after it
  *
  * With an origin, the JSON also has "options", "skipped", "skipped_total" and "path_bytes".
@@ -27,7 +28,14 @@ int dataset_tensor_count(const Dataset *dataset);
 const HostTensor *dataset_tensor(const Dataset *dataset, int index);
 /* Says in a failure which tensor it is about, like "y[0]". */
 MUST_CHECK Status dataset_tensor_context(Status status, const Dataset *dataset, int index);
+/* From the first element to the end of the last, or of its text if it is a string that has data. */
 int64_t host_tensor_bytes(const HostTensor *tensor);
+/* `count` rows from `first` on, where they lie. */
+HostTensor host_tensor_rows(const HostTensor *tensor, int64_t first, int64_t count);
+/* An element of a tensor of numbers. */
+double host_tensor_number(const HostTensor *tensor, int64_t index);
+/* As `dtype_from_name`, with "string". */
+bool host_dtype_from_name(const char *name, DType *dtype);
 
 /* Checks `count` bytes of a tensor's elements: not every byte is a bool. */
 MUST_CHECK Status elements_check(DType dtype, const void *bytes, int64_t count);

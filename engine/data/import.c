@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "engine/data/readers/reader.h"
+#include "engine/data/strings.h"
 
 enum { PIECE_BYTES = 256 << 10, WORK_BETWEEN_CHECKS = 4 << 20, LISTED_SKIPPED = 1000 };
 
@@ -161,39 +162,99 @@ done:
     return status;
 }
 
-Status import_tensors(Dataset *dataset, Bytes elements) {
-    for (int i = 0; i < dataset_tensor_count(dataset); i++) {
-        HostTensor *tensor = (HostTensor *)dataset_tensor(dataset, i);
-        if (host_tensor_bytes(tensor) > elements.size) return INVALID("the tensors are cut off");
-        tensor->data = (void *)elements.data;
-        elements = bytes_from(elements, host_tensor_bytes(tensor));
+Status spool_write_string(Spool *spool, Bytes string) {
+    if (string.size > UINT32_MAX) return INVALID("a string is longer than the limit of 4 GiB");
+    Status status = spool_write(spool, &(uint32_t){(uint32_t)string.size}, sizeof(uint32_t));
+    return status ? status : spool_write(spool, string.data, string.size);
+}
+
+static Status import_strings(Import *import, Bytes *packed, HostTensor *tensor) {
+    Status status = OK;
+    const int64_t count = shape_elements(tensor->shape);
+    Bytes rest = *packed, string = {0}, block = {0};
+    Spool *spool;
+    TRY(spool_create(import, &spool));
+    for (int64_t i = 0, before = 0; i < count; i++, before += string.size) {
+        TRY(strings_take(&rest, &string));
+        const StringElement element = string_element(i, count, before, string.size);
+        TRY(spool_write(spool, &element, sizeof element));
+        TRY(import_advance(import, string.size));
     }
-    return OK;
+    for (int64_t i = 0; i < count; i++) {
+        TRY(strings_take(packed, &string));
+        TRY(import_copy(import, string, spool_write, spool));
+    }
+    TRY(spool_finish(spool, &block));
+    tensor->data = (void *)block.data;
+done:
+    return status;
+}
+
+/* Takes the bytes of `count` elements off `elements`. */
+static Status take_elements(Bytes *elements, DType dtype, int64_t count, Bytes *taken) {
+    Status status = OK;
+    *taken = *elements;
+    if (dtype == DTYPE_STRING) {
+        for (Bytes string; count > 0; count--) TRY(strings_take(elements, &string));
+    } else {
+        if (count * dtype_size(dtype) > elements->size) return INVALID("the tensors are cut off");
+        *elements = bytes_from(*elements, count * dtype_size(dtype));
+    }
+    taken->size -= elements->size;
+done:
+    return status;
+}
+
+Status import_elements(Import *import, Bytes *elements, HostTensor *tensor) {
+    if (tensor->dtype == DTYPE_STRING) return import_strings(import, elements, tensor);
+    Bytes taken;
+    Status status = take_elements(elements, tensor->dtype, shape_elements(tensor->shape), &taken);
+    tensor->data = (void *)taken.data;
+    return status;
+}
+
+Status import_tensors(Import *import, Dataset *dataset, Bytes elements) {
+    Status status = OK;
+    for (int i = 0; i < dataset_tensor_count(dataset); i++) {
+        status = import_elements(import, &elements, (HostTensor *)dataset_tensor(dataset, i));
+        TRY(dataset_tensor_context(status, dataset, i));
+    }
+    if (elements.size) return INVALID("there are more strings than their shape takes");
+done:
+    return status;
+}
+
+/* Gathers one tensor's part of every row. `widths` has the elements in a row of each tensor. */
+static Status gather_column(Import *import, const Dataset *dataset, const int64_t *widths,
+                            int index, Bytes elements) {
+    Status status = OK;
+    HostTensor *tensor = (HostTensor *)dataset_tensor(dataset, index);
+    Spool *spool;
+    Bytes part = {0};
+    TRY(spool_create(import, &spool));
+    for (tensor->shape.dims[0] = 0; elements.size > 0; tensor->shape.dims[0]++)
+        for (int i = 0; i < dataset_tensor_count(dataset); i++) {
+            status = take_elements(&elements, dataset_tensor(dataset, i)->dtype, widths[i], &part);
+            TRY(status_context(status, "the upload's bytes are not whole rows"));
+            TRY(i == index ? import_copy(import, part, spool_write, spool)
+                           : import_advance(import, part.size));
+        }
+    TRY(spool_finish(spool, &part));
+    TRY(import_elements(import, &part, tensor));
+done:
+    return status;
 }
 
 Status import_rows(Import *import, Dataset *dataset, Bytes elements) {
     Status status = OK;
-    int64_t total = 0;
+    int64_t total = 0, *widths = ARENA_NEW(&import->arena, int64_t, dataset_tensor_count(dataset));
+    TRY(allocated(widths));
     TRY(dataset_check(dataset, &total));
-    const int64_t described = dataset->rows, stride = total / described;
-    if (elements.size == 0 || elements.size % stride)
-        return INVALID("the upload has %" PRId64 " bytes, which are not whole rows of %" PRId64,
-                       elements.size, stride);
-    for (int64_t i = 0, offset = 0; i < dataset_tensor_count(dataset); i++) {
-        HostTensor *tensor = (HostTensor *)dataset_tensor(dataset, (int)i);
-        const int64_t width = host_tensor_bytes(tensor) / described;
-        Spool *spool;
-        Bytes column = {0};
-        TRY(spool_create(import, &spool));
-        for (int64_t at = offset; at < elements.size; at += stride) {
-            TRY(import_copy(import, (Bytes){elements.data + at, width}, spool_write, spool));
-            TRY(import_advance(import, stride - width));
-        }
-        TRY(spool_finish(spool, &column));
-        tensor->data = (void *)column.data;
-        tensor->shape.dims[0] = elements.size / stride;
-        offset += width;
-    }
+    if (elements.size == 0) return INVALID("the upload has 0 bytes, which are not whole rows");
+    for (int i = 0; i < dataset_tensor_count(dataset); i++)
+        widths[i] = shape_elements(dataset_tensor(dataset, i)->shape) / dataset->rows;
+    for (int i = 0; i < dataset_tensor_count(dataset); i++)
+        TRY(gather_column(import, dataset, widths, i, elements));
     TRY(dataset_check(dataset, &total));
 done:
     return status;

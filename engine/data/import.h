@@ -10,11 +10,6 @@
 #include "engine/data/file.h"
 
 typedef struct {
-    const uint8_t *data;
-    int64_t size;
-} Bytes;
-
-typedef struct {
     int64_t unpacked_bytes, image_pixels;
     const char *unpacked_name; /* of that limit, for its message */
 } ImportLimits;
@@ -43,8 +38,8 @@ MUST_CHECK Status import_file(Import *import, Bytes x, Bytes y, const Dataset **
 MUST_CHECK Status import_files(Import *import, const Bytes *files, int count,
                                const Dataset **dataset);
 /* Both take the elements of a checked dataset that has none: tensor after tensor, which must be
- * all of them, or any number of rows, each with its part of every tensor. */
-MUST_CHECK Status import_tensors(Dataset *dataset, Bytes elements);
+ * all of them, or any number of rows, each with its part of every tensor. Strings are packed. */
+MUST_CHECK Status import_tensors(Import *import, Dataset *dataset, Bytes elements);
 MUST_CHECK Status import_rows(Import *import, Dataset *dataset, Bytes elements);
 
 /* These pass bytes, or a dataset's file, to `sink`, without keeping them resident. */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/data/file.h"
 #include "engine/keras/network.h"
 
 /* What a model that names no version is taken for, and written as. */
@@ -206,31 +207,6 @@ Ports model_inputs(const Model *model) {
     return (Ports){network->input_ports, network->input_count};
 }
 
-static double half_value(uint16_t bits) {
-    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-    const double size = exponent == 31  ? (fraction ? NAN : INFINITY)
-                        : exponent == 0 ? ldexp(fraction, -24)
-                                        : ldexp(fraction + 1024, exponent - 25);
-    return bits >> 15 ? -size : size;
-}
-
-static double element(const HostTensor *tensor, int64_t i) {
-    const void *data = tensor->data;
-    switch (tensor->dtype) {
-    case DTYPE_F32: return ((const float *)data)[i];
-    case DTYPE_F64: return ((const double *)data)[i];
-    case DTYPE_F16: return half_value(((const uint16_t *)data)[i]);
-    case DTYPE_I8: return ((const int8_t *)data)[i];
-    case DTYPE_I16: return ((const int16_t *)data)[i];
-    case DTYPE_I32: return ((const int32_t *)data)[i];
-    case DTYPE_I64: return (double)((const int64_t *)data)[i];
-    case DTYPE_U16: return ((const uint16_t *)data)[i];
-    case DTYPE_U32: return ((const uint32_t *)data)[i];
-    case DTYPE_U64: return (double)((const uint64_t *)data)[i];
-    default: return ((const uint8_t *)data)[i];
-    }
-}
-
 Status model_load_variable(const Model *model, const Variable *variable, uint64_t seed,
                            void *values) {
     if (model->weights_dropped)
@@ -249,7 +225,7 @@ Status model_load_variable(const Model *model, const Variable *variable, uint64_
         return OK;
     }
     for (int64_t i = 0, count = shape_elements(variable->shape); i < count; i++) {
-        const double value = element(tensor, i);
+        const double value = host_tensor_number(tensor, i);
         if (variable->dtype == DTYPE_F32)
             ((float *)values)[i] = (float)value;
         else

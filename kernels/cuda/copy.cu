@@ -74,7 +74,8 @@ static GatherKernel gather_from(DType dtype) {
     case DTYPE_U32: return gather_kernel<uint32_t>;
     case DTYPE_U64: return gather_kernel<uint64_t>;
     case DTYPE_BOOL: return gather_kernel<Truth>;
-    case DTYPE_INDEX: break;
+    case DTYPE_INDEX:
+    case DTYPE_STRING: break;
     }
     return nullptr;
 }

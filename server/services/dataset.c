@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/checked.h"
+#include "engine/data/strings.h"
 #include "server/services/requests.h"
 #include "server/services/tensors.h"
 
@@ -28,11 +29,19 @@ static Status preview_columns(Columns all, int64_t first, int64_t rows, bool as_
                               Arena *arena, Fitd__V1__Tensor ***messages, size_t *count) {
     HostTensor *part = arena_copy(arena, all.tensors, (size_t)all.count * sizeof *part);
     if (!part) return status_out_of_memory();
-    for (HostTensor *t = part; t < part + all.count; t++) {
-        t->data = (char *)t->data + host_tensor_bytes(t) / t->shape.dims[0] * first;
-        t->shape.dims[0] = rows;
-    }
+    for (int i = 0; i < all.count; i++) part[i] = host_tensor_rows(&part[i], first, rows);
     return columns_to_tensors((Columns){part, all.count}, as_values, arena, messages, count);
+}
+
+/* About what some rows take in a response. */
+static int64_t preview_bytes(const Dataset *dataset, int64_t first, int64_t rows, bool as_values) {
+    int64_t bytes = 0;
+    for (int i = 0; i < dataset_tensor_count(dataset); i++) {
+        const HostTensor part = host_tensor_rows(dataset_tensor(dataset, i), first, rows);
+        bytes += shape_elements(part.shape) * dtype_size(as_values ? DTYPE_F64 : part.dtype);
+        if (part.dtype == DTYPE_STRING) bytes += strings_text_bytes(&part);
+    }
+    return bytes;
 }
 
 static Status preview_dataset(RpcCall *call, const void *message) {
@@ -54,18 +63,17 @@ static Status preview_dataset(RpcCall *call, const void *message) {
                        dataset->rows));
     int64_t rows =
         min_i64(request->rows ? request->rows : DEFAULT_PREVIEW_ROWS, dataset->rows - first);
-    int64_t row_bytes = 0;
-    for (int i = 0; !request->paths_only && i < dataset_tensor_count(dataset); i++) {
-        const HostTensor *t = dataset_tensor(dataset, i);
-        row_bytes += shape_elements(t->shape) / dataset->rows *
-                     dtype_size(request->as_values ? DTYPE_F64 : t->dtype);
-    }
+    const int64_t row_bytes =
+        request->paths_only ? 0 : preview_bytes(dataset, first, 1, request->as_values);
     if (row_bytes > services_of(call)->flags->max_message_size)
         TRY(status_new(STATUS_RESOURCE_EXHAUSTED,
                        "one row has %" PRId64
                        " bytes, which is over the limit (--max-message-size)",
                        row_bytes));
     if (row_bytes) rows = min_i64(rows, max_i64(RPC_CHUNK_BYTES / row_bytes, 1));
+    while (row_bytes && rows > 1 && /* later rows may have longer strings */
+           preview_bytes(dataset, first, rows, request->as_values) > RPC_CHUNK_BYTES)
+        rows /= 2;
     if (dataset->origin && dataset->origin->paths)
         TRY(preview_paths(dataset->origin, first, &rows, arena, &response));
     if (!request->paths_only) {

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/checked.h"
+#include "engine/data/strings.h"
 #include "server/rpc/message.h"
 
 /* The API's name, the engine's, the C type, and for whole numbers the range [least, end). */
@@ -38,7 +39,7 @@ static const struct {
     double (*get)(const void *data, size_t i);
     void (*set)(void *data, size_t i, double value);
     double least, end;
-} dtypes[] = {DTYPES(ROW)};
+} dtypes[] = {DTYPES(ROW)[DTYPE_STRING] = {.api = FITD__V1__DATA_TYPE__DATA_TYPE_STRING}};
 
 static Status describe(const char *name, Fitd__V1__DataType dtype, const int64_t *dims, size_t rank,
                        Arena *arena, HostTensor *tensor) {
@@ -67,6 +68,15 @@ static Status make_tensors(size_t x, size_t y, size_t weights, Arena *arena, Dat
     return allocated(*made);
 }
 
+/* Corrects the size of an upload for a tensor of strings. */
+static Status count_strings(const HostTensor *tensor, int64_t size_bytes, int64_t *bytes) {
+    if (tensor->dtype != DTYPE_STRING)
+        return size_bytes ? INVALID("size_bytes is only for strings") : OK;
+    if (size_bytes >= 0 && checked_add(*bytes - host_tensor_bytes(tensor), size_bytes, bytes))
+        return OK;
+    return INVALID("its size_bytes is impossible");
+}
+
 Status dataset_from_specs(const Fitd__V1__RawTensors *message, Arena *arena, Dataset *dataset,
                           int64_t *bytes) {
     Status status = OK;
@@ -79,6 +89,10 @@ Status dataset_from_specs(const Fitd__V1__RawTensors *message, Arena *arena, Dat
         TRY(dataset_tensor_context(status, dataset, i));
     }
     TRY(dataset_check(dataset, bytes));
+    for (int i = 0; i < dataset_tensor_count(dataset); i++) {
+        status = count_strings(&tensors[i], MESSAGE_TENSOR(message, (size_t)i)->size_bytes, bytes);
+        TRY(dataset_tensor_context(status, dataset, i));
+    }
 done:
     return status;
 }
@@ -102,7 +116,23 @@ static Status take_values(const Fitd__V1__Tensor *message, Arena *arena, HostTen
     return OK;
 }
 
+static Status take_strings(const Fitd__V1__Tensor *message, Arena *arena, HostTensor *tensor) {
+    if (message->n_values) return INVALID("a tensor of strings has no values");
+    if (!message->n_strings)
+        return strings_unpack((Bytes){message->data.data, (int64_t)message->data.len}, arena,
+                              tensor);
+    if (message->data.len) return INVALID("it has both data and strings");
+    Bytes *list = ARENA_NEW(arena, Bytes, message->n_strings);
+    if (!list) return status_out_of_memory();
+    for (size_t i = 0; i < message->n_strings; i++)
+        list[i] = (Bytes){(uint8_t *)message->strings[i], (int64_t)strlen(message->strings[i])};
+    return strings_from_list(list, (int64_t)message->n_strings, arena, tensor);
+}
+
 static Status take_elements(const Fitd__V1__Tensor *message, Arena *arena, HostTensor *tensor) {
+    if (tensor->dtype == DTYPE_STRING) return take_strings(message, arena, tensor);
+    if (message->n_strings)
+        return INVALID("it has strings, and its dtype is %s", dtype_name(tensor->dtype));
     if (message->n_values && message->data.len) return INVALID("it has both data and values");
     if (message->n_values) return take_values(message, arena, tensor);
     if ((int64_t)message->data.len != host_tensor_bytes(tensor))
@@ -123,7 +153,9 @@ Status dataset_from_tensors(const Fitd__V1__Tensors *message, Arena *arena, cons
                      &tensors));
     for (int i = 0; i < dataset_tensor_count(dataset); i++) {
         const Fitd__V1__Tensor *t = MESSAGE_TENSOR(message, (size_t)i);
-        status = describe(t->name, t->dtype, t->shape, t->n_shape, arena, &tensors[i]);
+        const Fitd__V1__DataType dtype =
+            t->n_strings && !t->dtype ? dtypes[DTYPE_STRING].api : t->dtype;
+        status = describe(t->name, dtype, t->shape, t->n_shape, arena, &tensors[i]);
         TRY(dataset_tensor_context(status, dataset, i));
     }
     TRY(dataset_check(dataset, &bytes));
@@ -154,6 +186,28 @@ done:
     return status;
 }
 
+/* For reading by eye, what is not UTF-8 is replaced. */
+static Status give_strings(const HostTensor *tensor, bool as_values, Arena *arena,
+                           Fitd__V1__Tensor *message) {
+    Status status = OK;
+    Bytes bytes = {0};
+    if (!as_values) {
+        TRY(strings_pack(tensor, arena, &bytes));
+        message->data = (ProtobufCBinaryData){(size_t)bytes.size, (uint8_t *)bytes.data};
+        return OK;
+    }
+    message->n_strings = (size_t)shape_elements(tensor->shape);
+    TRY(allocated((void *)(message->strings = ARENA_NEW(arena, char *, message->n_strings))));
+    for (size_t i = 0; i < message->n_strings; i++) {
+        bytes = string_at(tensor, (int64_t)i);
+        const char *text = arena_printf(arena, "%.*s", (int)bytes.size, (const char *)bytes.data);
+        TRY(allocated(text));
+        TRY(allocated(message->strings[i] = utf8_clean(text, (size_t)bytes.size, arena)));
+    }
+done:
+    return status;
+}
+
 Status columns_to_tensors(Columns columns, bool as_values, Arena *arena,
                           Fitd__V1__Tensor ***tensors, size_t *count) {
     Status status = OK;
@@ -167,6 +221,10 @@ Status columns_to_tensors(Columns columns, bool as_values, Arena *arena,
         message->shape = (int64_t *)tensor->shape.dims;
         message->n_shape = (size_t)tensor->shape.rank;
         TRY(allocated(message->name = utf8_clean(tensor->name, TEXT_LIMIT, arena)));
+        if (tensor->dtype == DTYPE_STRING) {
+            TRY(give_strings(tensor, as_values, arena, message));
+            continue;
+        }
         if (!as_values) {
             message->data = (ProtobufCBinaryData){(size_t)host_tensor_bytes(tensor), tensor->data};
             continue;

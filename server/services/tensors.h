@@ -7,7 +7,8 @@
 
 #include "engine/data/file.h"
 
-/* Both give a checked dataset. One from specs has no elements, and copies its names. */
+/* Both give a checked dataset. One from specs has no elements, copies its names, and gives the
+ * `bytes` of its upload. */
 MUST_CHECK Status dataset_from_tensors(const Fitd__V1__Tensors *message, Arena *arena,
                                        const Dataset **dataset);
 MUST_CHECK Status dataset_from_specs(const Fitd__V1__RawTensors *message, Arena *arena,

@@ -267,7 +267,7 @@ static Status read_dataset(DatasetUpload *upload, Import *import, const Dataset 
                 y = {all.data + x.size, intake->y_bytes};
     *dataset = &intake->tensors;
     switch (intake->format) {
-    case FITD__V1__DATASET_HEADER__FORMAT_RAW: return import_tensors(&intake->tensors, all);
+    case FITD__V1__DATASET_HEADER__FORMAT_RAW: return import_tensors(import, &intake->tensors, all);
     case FITD__V1__DATASET_HEADER__FORMAT_ROWS: return import_rows(import, &intake->tensors, all);
     default: return import_file(import, x, y, dataset);
     }

@@ -57,6 +57,11 @@ MUST_CHECK Status spool_create(Import *import, Spool **spool);
 MUST_CHECK Status spool_write(void *spool, const void *bytes, int64_t count); /* a ByteSink */
 MUST_CHECK Status spool_finish(Spool *spool, Bytes *bytes);
 
+/* Writes a string in its packed form. */
+MUST_CHECK Status spool_write_string(Spool *spool, Bytes string);
+/* Takes the elements of a tensor that has its type and shape off `elements`. Strings are packed. */
+MUST_CHECK Status import_elements(Import *import, Bytes *elements, HostTensor *tensor);
+
 /* Adds what the file holds to an empty dataset. */
 typedef Status Reader(Import *import, Bytes file, Dataset *dataset);
 
