@@ -4,6 +4,7 @@
 
 #include <float.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -47,6 +48,7 @@ struct Callbacks {
 
     bool stop;
     Hook hook;
+    bool within_hook;
     int next;                   /* the callback whose hook is to run */
     bool asked;                 /* and whether that one waits for an answer */
     double wait;                /* for so long */
@@ -490,28 +492,74 @@ bool callbacks_stop(const Callbacks *all) {
     return all->stop;
 }
 
+/* At an epoch's end, the progress also has the callbacks' states and what they log. */
+static Status extend_progress(Callbacks *all, Progress *progress) {
+    if (all->hook != HOOK_EPOCH_END || !all->count) return OK;
+    progress->callbacks = all->states;
+    progress->callback_count = all->count;
+    return copy_logs(all, progress);
+}
+
 static Status begin_hook(Callbacks *all, Hook hook, Progress *progress) {
     all->hook = hook;
     all->next = 0;
     all->new_batches = progress->batch - all->batch;
     all->batch = progress->batch;
     if (hook == HOOK_EPOCH_BEGIN) arena_clear(&all->log_arena);
-    if (hook != HOOK_EPOCH_END || !all->count) return OK;
-    progress->callbacks = all->states;
-    progress->callback_count = all->count;
-    return copy_logs(all, progress);
+    return extend_progress(all, progress);
 }
 
 Status callbacks_run(Callbacks *all, Hook hook, Progress *progress, double *wait) {
     Status status = OK;
-    if (!all->asked) TRY(begin_hook(all, hook, progress));
+    if (!all->within_hook) TRY(begin_hook(all, hook, progress));
     for (; all->next < all->count; all->next++) {
         Callback *c = &all->list[all->next];
         if (c->kind->hooks[hook])
             TRY(status_context(c->kind->hooks[hook](c, progress), "%s", c->kind->name));
         if (all->asked) break;
     }
+    all->within_hook = all->asked;
     *wait = all->wait;
 done:
     return status;
+}
+
+static void transfer_callback(Callback *c, Transfer *t) {
+    CallbackState *s = c->state;
+    const int index = (int)(c - c->all->list);
+    char prefix[48];
+    t->prefix = prefix;
+    snprintf(prefix, sizeof prefix, "callbacks/%d/", index);
+    TRANSFER_REAL(t, s, best);
+    TRANSFER_INTEGER(t, s, wait, 0, INT64_MAX);
+    TRANSFER_INTEGER(t, s, best_epoch, 0, INT64_MAX);
+    TRANSFER_INTEGER(t, s, stopped_epoch, 0, INT64_MAX);
+    TRANSFER_INTEGER(t, s, cooldown_counter, 0, INT64_MAX);
+    TRANSFER_INTEGER(t, s, batches, 0, max_i64(c->save_freq - 1, 0));
+    TRANSFER_INTEGER(t, s, has_best, 0, 1);
+    TRANSFER_INTEGER(t, s, has_weights, 0, c->restore_best_weights);
+    TRANSFER_INTEGER(t, s, warned, 0, 1);
+    TRANSFER_INTEGER(t, s, dismissed, 0, 1);
+
+    const StateTable *table = c->all->job.state;
+    snprintf(prefix, sizeof prefix, "callbacks/%d/best_weights/", index);
+    for (int i = 0; c->restore_best_weights && i < table->count; i++) {
+        const Variable *v = table->variables[i];
+        char *kept = c->best_weights ? c->best_weights + v->offset : NULL; /* none for a check */
+        if (v->role == ROLE_WEIGHT) transfer_bytes(t, v->name, kept, variable_bytes(v));
+    }
+    t->prefix = NULL;
+}
+
+void callbacks_transfer(Callbacks *all, Transfer *t, Progress *progress) {
+    t->prefix = "callbacks/";
+    TRANSFER_INTEGER(t, all, stop, 0, 1);
+    TRANSFER_INTEGER(t, all, hook, 0, HOOK_COUNT - 1);
+    TRANSFER_INTEGER(t, all, within_hook, 0, 1);
+    TRANSFER_INTEGER(t, all, next, 0, all->count);
+    TRANSFER_INTEGER(t, all, batch, -1, INT32_MAX);
+    TRANSFER_INTEGER(t, all, new_batches, INT32_MIN, INT32_MAX);
+    for (int i = 0; i < all->count; i++) transfer_callback(&all->list[i], t);
+    if (t->mode == TRANSFER_LOAD && all->within_hook)
+        transfer_note(t, extend_progress(all, progress));
 }

@@ -3,6 +3,7 @@
 #ifndef ENGINE_TRAIN_CALLBACKS_H
 #define ENGINE_TRAIN_CALLBACKS_H
 
+#include "engine/train/checkpoint_file.h"
 #include "engine/train/instance.h"
 #include "engine/train/listener.h"
 #include "engine/train/step.h"
@@ -34,5 +35,8 @@ bool callbacks_stop(const Callbacks *all);
  * next epoch begins. If `*wait` comes back above 0, one of them needs an answer: call again with
  * the same hook and progress, after at most that many seconds. */
 MUST_CHECK Status callbacks_run(Callbacks *all, Hook hook, Progress *progress, double *wait);
+
+/* Saves, checks or loads all that they remember. A question that was open is asked again. */
+void callbacks_transfer(Callbacks *all, Transfer *t, Progress *progress);
 
 #endif

@@ -197,6 +197,10 @@ void *const *feed_columns(const Feed *feed) {
 
 void feed_begin_pass(Feed *feed, uint32_t order_key, int64_t first_batch) {
     feed->order_key = order_key;
+    feed_seek(feed, first_batch);
+}
+
+void feed_seek(Feed *feed, int64_t first_batch) {
     feed->sent = feed->spec->half_batches ? first_batch / feed->spec->half_batches : 0;
     feed->current = -1;
 }

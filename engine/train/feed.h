@@ -45,6 +45,8 @@ void feed_destroy(Feed *feed);
 void *const *feed_columns(const Feed *feed);
 
 void feed_begin_pass(Feed *feed, uint32_t order_key, int64_t first_batch);
+/* Before the pass's first step: it begins at another batch. */
+void feed_seek(Feed *feed, int64_t first_batch);
 
 /* Around the queueing of steps. The first lowers `count` to the batches from `batch` on that will
  * be there for them, and the second starts on what follows. */

@@ -13,6 +13,7 @@ struct Instance {
     char *work;
     char *staging;             /* on the host: the reports as read, as reset, then the cursors */
     const Routine *set_up_for; /* whose set-up the work space holds */
+    bool within_step, insists;
 };
 
 /* Launches that a device which records has made into one. */
@@ -237,12 +238,15 @@ void routine_destroy(Routine *routine) {
 static Status run_on_host(Routine *r, int64_t steps, const atomic_bool *interrupt,
                           int64_t *finished) {
     Status status = OK;
+    Instance *in = r->instance;
     for (; *finished < steps; ++*finished) {
         for (; r->next < r->step.end; r->next++) {
-            if (atomic_load_explicit(interrupt, memory_order_relaxed)) return OK;
+            if (atomic_load_explicit(interrupt, memory_order_relaxed) && !in->insists) return OK;
+            in->within_step = true;
             TRY(launch_one(r, r->next));
         }
         r->next = r->step.first;
+        in->within_step = in->insists = false;
     }
 done:
     return status;
@@ -265,6 +269,14 @@ Status routine_run(Routine *r, int64_t steps, const atomic_bool *interrupt, int6
     }
 done:
     return status;
+}
+
+bool instance_is_within_step(const Instance *instance) {
+    return instance->within_step;
+}
+
+void instance_insist_on_step(Instance *instance) {
+    instance->insists = instance->within_step;
 }
 
 Status routine_download(Routine *routine, int output, void *to, int64_t bytes) {

@@ -43,6 +43,11 @@ void routine_destroy(Routine *routine);
 MUST_CHECK Status routine_run(Routine *routine, int64_t steps, const atomic_bool *interrupt,
                               int64_t *finished);
 
+/* Whether an interrupt has stopped a step between two of its ops. */
+bool instance_is_within_step(const Instance *instance);
+/* No interrupt stops that step again. */
+void instance_insist_on_step(Instance *instance);
+
 /* Queues a copy of the start of one of the last step's outputs. */
 MUST_CHECK Status routine_download(Routine *routine, int output, void *to, int64_t bytes);
 

@@ -124,6 +124,7 @@ void job_destroy(Job *job) {
     if (ops && !refusal) ops->leave(job->stream);
     if (ops) ops->stream_destroy(job->stream);
     status_free(refusal);
+    checkpoint_close(job->checkpoint);
     callbacks_destroy(job->callbacks);
     state_clear(&job->state);
     model_destroy(job->model);

@@ -9,8 +9,6 @@
 #include "engine/compile/cache.h"
 #include "engine/train/listener.h"
 
-typedef struct Job Job;
-
 /* Checks that options, model and data suit each other, and builds the graphs. It computes nothing
  * and takes no memory for tensors, so it also serves to validate a request. It takes `model` over,
  * whatever the outcome. The datasets and the options' lists outlive the job; `validation` and
@@ -49,6 +47,9 @@ typedef struct {
 /* Works until the job is finished, waits for an answer, or the turn is over. After an error it can
  * only be destroyed. */
 MUST_CHECK Status job_advance(Job *job, Turn *turn);
+
+/* An interrupt may leave a step half done, and some weights updated. This runs the rest of it. */
+MUST_CHECK Status job_finish_step(Job *job);
 
 /* A finished fit's model. */
 MUST_CHECK Status job_export(Job *job, Archive **archive);

@@ -6,6 +6,8 @@
 #include "engine/train/options.h"
 #include "kernels/device.h"
 
+typedef struct Job Job;
+
 typedef struct {
     const char *name;
     double value;
@@ -73,6 +75,9 @@ typedef struct {
      * the next question. */
     Status (*ask)(void *context, const Notice *notice);
     Answer (*hear)(void *context);
+    /* Keeps what `checkpoint_write` gives: every `save_seconds`, or with 0 as the job sees fit. */
+    void (*save)(void *context, Job *job);
+    double save_seconds;
 } JobListener;
 
 #endif

@@ -56,7 +56,7 @@ static void warn_of_short_data(const Job *job) {
 
 /* Stages. Each does one piece of work, and says which stage comes next. */
 
-static Status begin_pass(Job *job, Pass *pass, int64_t epoch) {
+Status job_begin_pass(Job *job, Pass *pass, int64_t epoch) {
     const JobOptions *o = &job->options;
     Status status = o->reset_states ? stateful_reset(&job->state, job->instance) : OK;
     if (status) return status;
@@ -70,10 +70,15 @@ static Status begin_epoch(Job *job, int64_t epoch) {
     const bool over = epoch >= o->epochs || callbacks_stop(job->callbacks);
     job->stage = over ? STAGE_END_JOB : STAGE_BEGIN_EPOCH;
     if (over) return OK;
-    Status status = begin_pass(job, pass, epoch);
+    Status status = job_begin_pass(job, pass, epoch);
     job->progress = (Progress){epoch, o->epochs, .batch = -1, .batches = pass->end - pass->first,
                                .logs = job->logs};
     return status;
+}
+
+static Status begin_training(Job *job) {
+    return job->checkpoint ? checkpoint_load_rest(job)
+                           : begin_epoch(job, job->options.initial_epoch);
 }
 
 static Status begin_filling(Job *job) {
@@ -97,7 +102,7 @@ static Status start(Job *job, const atomic_bool *interrupt) {
     warn_of_short_data(job);
 
     TRY(instance_create(job->stream, &job->state, job_work_bytes(job), &job->instance));
-    TRY(load_state(job));
+    TRY(job->checkpoint ? checkpoint_load_weights(job) : load_state(job));
     TRY(stateful_reset(&job->state, job->instance));
     FOR_ALL_PASSES (pass, job) {
         TRY(allocate_outputs(job, pass));
@@ -107,7 +112,7 @@ static Status start(Job *job, const atomic_bool *interrupt) {
     if (job->pass_count > 1) log_count += job->passes[1].step.report_count;
     TRY(allocated(job->logs = ARENA_NEW(&job->arena, LogEntry, log_count)));
     TRY(callbacks_bind(job->callbacks, job->instance, device));
-    TRY(job->filler_count ? begin_filling(job) : begin_epoch(job, o->initial_epoch));
+    TRY(job->filler_count ? begin_filling(job) : begin_training(job));
 done:
     return status;
 }
@@ -122,8 +127,7 @@ static Status fill_some_cache(Job *job, const atomic_bool *interrupt) {
     FOR_ALL_PASSES (pass, job) {
         if (pass->filler == filler) TRY(pass_bind(pass, job->instance, job->stream, job->unrolled));
     }
-    TRY(++job->filled < job->filler_count ? begin_filling(job)
-                                          : begin_epoch(job, job->options.initial_epoch));
+    TRY(++job->filled < job->filler_count ? begin_filling(job) : begin_training(job));
 done:
     return in_pass(job, filler, status);
 }
@@ -187,7 +191,7 @@ static Status end_batch(Job *job, const atomic_bool *interrupt) {
     if (status || job->wait > 0 || goes_on) return status;
     job->stage = validates_now(job) ? STAGE_VALIDATE : STAGE_END_EPOCH;
     if (job->stage == STAGE_END_EPOCH) return OK;
-    return begin_pass(job, &job->passes[1], job->progress.epoch);
+    return job_begin_pass(job, &job->passes[1], job->progress.epoch);
 }
 
 static Status validate(Job *job, const atomic_bool *interrupt) {
@@ -230,7 +234,7 @@ static Status (*const stages[])(Job *job, const atomic_bool *interrupt) = {
 /* The place for all work that needs the job at rest. It follows each stage that ran to its end, so
  * no step is half done, no callback waits, and `job->stage` says what comes next. */
 static Status between_steps(Job *job, const Turn *turn, bool *yields) {
-    (void)job;
+    checkpoint_if_due(job);
     *yields = atomic_load(&turn->wanted);
     return OK;
 }
@@ -247,6 +251,17 @@ Status job_advance(Job *job, Turn *turn) {
         TRY(between_steps(job, turn, &yields));
     }
 done:
+    ops->leave(job->stream);
+    return status;
+}
+
+Status job_finish_step(Job *job) {
+    if (!job->instance || !instance_is_within_step(job->instance)) return OK;
+    const DeviceOps *ops = job->stream->device->ops;
+    Status status = ops->enter(job->stream);
+    if (status) return status;
+    instance_insist_on_step(job->instance);
+    status = stages[job->stage](job, &(atomic_bool){true});
     ops->leave(job->stream);
     return status;
 }

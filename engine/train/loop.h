@@ -3,6 +3,7 @@
 #define ENGINE_TRAIN_LOOP_H
 
 #include "engine/train/callbacks.h"
+#include "engine/train/checkpoint.h"
 #include "engine/train/pass.h"
 
 /* What a job does next. */
@@ -41,6 +42,9 @@ struct Job {
     int filled;        /* caches */
     Progress progress; /* its times leave out those in which the job waited */
     double wait;       /* see `Turn` */
+
+    Checkpoint *checkpoint; /* to go on from, until it is loaded */
+    double save_time;       /* of the next, by `clock_seconds` */
 };
 
 #define FOR_ALL_PASSES(pass, job)                                                                  \
@@ -52,5 +56,6 @@ static inline Status in_pass(const Job *job, const Pass *pass, Status status) {
 }
 
 int64_t job_work_bytes(const Job *job);
+MUST_CHECK Status job_begin_pass(Job *job, Pass *pass, int64_t epoch);
 
 #endif

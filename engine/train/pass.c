@@ -152,6 +152,11 @@ Status pass_begin(Pass *pass, Instance *instance, uint64_t seed, int64_t epoch, 
     return instance_begin_pass(instance, cursors);
 }
 
+void pass_seek(Pass *pass, int64_t batch) {
+    pass->batch = batch;
+    feed_seek(pass->feed, batch);
+}
+
 static Status download_outputs(Pass *pass, Routine *routine) {
     Status status = OK;
     int64_t first = pass->batch * pass->data.batch_size;

@@ -191,8 +191,16 @@ done:
 }
 
 JobListener run_listener(Run *run) {
-    return (JobListener){run,           on_started, on_batch,   on_epoch, {run_log, run},
-                         on_checkpoint, client_ask, client_hear};
+    return (JobListener){
+        .context = run,
+        .started = on_started,
+        .batch = on_batch,
+        .epoch = on_epoch,
+        .logger = {run_log, run},
+        .checkpoint = on_checkpoint,
+        .ask = client_ask,
+        .hear = client_hear,
+    };
 }
 
 Status run_record_end(Run *run, Status outcome, Draft *result) {

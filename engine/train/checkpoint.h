@@ -1,0 +1,29 @@
+/* Saves a job between two steps, and lets a new job of the same making go on from there, to the
+ * bits that the first would have reached. For the thread that has the job. A prediction's outputs
+ * are in no checkpoint, so its listener has no `save`. */
+#ifndef ENGINE_TRAIN_CHECKPOINT_H
+#define ENGINE_TRAIN_CHECKPOINT_H
+
+#include "engine/train/checkpoint_file.h"
+#include "engine/train/job.h"
+
+/* For a listener's `save`. The first gives about the size of what the second writes. */
+int64_t checkpoint_bytes(const Job *job);
+MUST_CHECK Status checkpoint_write(Job *job, ByteSink *sink, void *context);
+
+/* Before the job's first advance. Takes `checkpoint` over, whatever the outcome. One that does not
+ * suit the job gives DATA_LOSS, and leaves the job as it was. */
+MUST_CHECK Status job_resume(Job *job, Checkpoint *checkpoint);
+
+/* Between two advances: finishes the step, and calls the listener's `save` if the job has begun. */
+MUST_CHECK Status job_suspend(Job *job);
+
+/* For loop.c, which has entered the stream. */
+
+/* Calls the listener's `save` if it is time, and the job stands between two steps. */
+void checkpoint_if_due(Job *job);
+/* The weights come first. The rest follows once the caches are full, and ends the resumption. */
+MUST_CHECK Status checkpoint_load_weights(Job *job);
+MUST_CHECK Status checkpoint_load_rest(Job *job);
+
+#endif
