@@ -1,0 +1,85 @@
+/* The readers of data files, from a client's bytes to a stored dataset. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "engine/data/images/image.h"
+#include "engine/data/readers/bundle.h"
+#include "engine/data/readers/text.h"
+#include "tests/fuzz/fuzz.h"
+
+enum { UNPACKED_BYTES = 1 << 20, PIXELS = 1 << 16 }; /* small limits keep each run short */
+
+static Status append(void *file, const void *bytes, int64_t count) {
+    return fwrite(bytes, 1, (size_t)count, file) == (size_t)count ? OK : status_out_of_memory();
+}
+
+Status fuzz_store_dataset(const Dataset *dataset) {
+    char *bytes = NULL;
+    size_t size = 0;
+    FILE *file = open_memstream(&bytes, &size);
+    if (!file) return status_out_of_memory();
+    Status status = dataset_write(dataset, append, file);
+    fclose(file);
+    Arena arena = {0};
+    Dataset stored;
+    Status unread = status ? OK : dataset_read(bytes, (int64_t)size, &arena, &stored);
+    if (unread) status = status_new(STATUS_INTERNAL, "once stored: %s", status_message(unread));
+    status_free(unread);
+    arena_clear(&arena);
+    free(bytes);
+    return status;
+}
+
+static Status import_as(bool recognized, Bytes file, ReadOptions options) {
+    Status status = OK;
+    const ImportSpec spec = {.options = options, .limits = {UNPACKED_BYTES, PIXELS, "the limit"}};
+    Import *import = NULL;
+    const Dataset *dataset = NULL;
+    if (!recognized) return INVALID("it is another target's");
+    TRY(import_create(&spec, &import));
+    TRY(import_file(import, file, (Bytes){0}, &dataset));
+    TRY(fuzz_store_dataset(dataset));
+done:
+    import_destroy(import);
+    return status;
+}
+
+/* An input's size chooses the options, so that the corpus stays plain files. */
+#define CHOOSE(input, ways) ((ways)[(input).size % COUNT_OF(ways)])
+
+Status fuzz_npy(Bytes input) {
+    return import_as(is_npy(input), input, (ReadOptions){0});
+}
+
+Status fuzz_idx(Bytes input) {
+    return import_as(is_idx(input), input, (ReadOptions){0});
+}
+
+Status fuzz_csv(Bytes input) {
+    static const char *const names[] = {"label", "a", "b"};
+    static const ReadOptions ways[] = {
+        {0},
+        {.target = {names, 1}},
+        {.target = {names, 1}, .features = {names + 1, 2}, .class_names = {names + 1, 2}},
+        {.no_header = true},
+        {.delimiter = ";", .decimal = ","},
+    };
+    return import_as(is_text(input), input, CHOOSE(input, ways));
+}
+
+static const ReadOptions image_ways[] = {
+    {0},
+    {.image_height = 3, .image_width = 5, .color_mode = "rgba", .pad_to_aspect_ratio = true},
+    {.image_height = 4, .image_width = 2, .color_mode = "grayscale", .crop_to_aspect_ratio = true},
+    {.image_height = 2, .image_width = 2, .interpolation = "nearest"},
+};
+
+Status fuzz_bmp(Bytes input) {
+    return import_as(BYTES_HAVE(input, 0, "BM"), input, CHOOSE(input, image_ways));
+}
+
+/* Tar, zip and gzip, and within them folders of images with their EXIF. */
+Status fuzz_bundle(Bytes input) {
+    return import_as(is_bundle(input) || is_image(input) || BYTES_HAVE(input, 0, "\x1f\x8b"), input,
+                     CHOOSE(input, image_ways));
+}
