@@ -13,8 +13,8 @@ add_custom_command(OUTPUT google/protobuf/descriptor.pb-c.c google/protobuf/desc
 set_source_files_properties(services/reflection.c PROPERTIES
   OBJECT_DEPENDS ${descriptors} COMPILE_DEFINITIONS DESCRIPTORS_PATH="${descriptors}")
 
-fitd_library(rpc rpc)
-target_link_libraries(rpc PUBLIC common api PRIVATE PkgConfig::grpc)
+fitd_library(rpc access rpc)
+target_link_libraries(rpc PUBLIC common api PRIVATE PkgConfig::grpc PkgConfig::libcrypto)
 
 file(GLOB sources CONFIGURE_DEPENDS *.c jobs/*.c monitor/*.c services/*.c store/*.c)
 add_executable(fitd ${sources} ${CMAKE_CURRENT_BINARY_DIR}/google/protobuf/descriptor.pb-c.c)

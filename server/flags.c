@@ -30,7 +30,11 @@ typedef struct {
 
 static const Flag table[] = {
     FLAG(listen, TEXT, "HOST:PORT", "127.0.0.1:50051", "Where to serve; port 0 picks a free one"),
-    FLAG(insecure, SWITCH, "", NULL, "Allow an address that other machines can reach"),
+    FLAG(tokens, TEXT, "FILE", NULL, "Let in only the tokens of this file; see fitd token --help"),
+    FLAG(insecure, SWITCH, "", NULL, "Allow an address that other machines reach, with no tokens"),
+    FLAG(tls_cert, TEXT, "FILE", NULL, "Serve TLS, with this PEM certificate and its chain"),
+    FLAG(tls_key, TEXT, "FILE", NULL, "The certificate's private key"),
+    FLAG(tls_client_ca, TEXT, "FILE", NULL, "Let in only clients with a certificate from this CA"),
     FLAG(data_dir, TEXT, "DIR", "fitd-data", "Where jobs, models and datasets are kept"),
     FLAG(device, CHOICE, "auto|cpu|cuda", "auto", "What runs the jobs"),
     FLAG(cpu_isa, CHOICE, "auto|baseline|avx2|avx512", "auto", "The CPU kernels' instruction set"),
@@ -146,7 +150,8 @@ done:
 }
 
 void flags_print_help(FILE *out) {
-    fputs("Usage: fitd [OPTION]...\n       fitd selftest --device cuda\n\n"
+    fputs("Usage: fitd [OPTION]...\n       fitd token add|remove|list ...\n"
+          "       fitd selftest --device cuda\n\n"
           "Trains and serves Keras models over gRPC. selftest compares each GPU with the CPU.\n\n",
           out);
     for (const Flag *flag = table; flag < table + COUNT_OF(table); flag++) {

@@ -1,5 +1,4 @@
 /* fitd: puts the server's parts together, waits for a signal, and takes them apart. */
-#include <arpa/inet.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -7,6 +6,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "server/access/command.h"
+#include "server/address.h"
 #include "server/devices.h"
 #include "server/monitor/log.h"
 #include "server/services/services.h"
@@ -14,34 +15,14 @@
 
 enum { EXIT_USAGE = 2, HEALTH_INTERVAL_NANOSECONDS = 250 * 1000 * 1000 };
 
-typedef struct {
-    char text[256];
-} Host;
-
-static bool is_loopback(const char *host) {
-    struct in_addr v4;
-    if (inet_pton(AF_INET, host, &v4) == 1) return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
-    return strcmp(host, "localhost") == 0 || strcmp(host, "[::1]") == 0;
-}
-
-static Status check_address(const Flags *flags, Host *host) {
-    const char *address = flags->listen, *colon = strrchr(address, ':');
-    const char *port = colon ? colon + 1 : "";
-    if (!*port || port[strspn(port, "0123456789")] || strtol(port, NULL, 10) > UINT16_MAX ||
-        colon == address || (size_t)(colon - address) >= sizeof host->text)
-        return INVALID("--listen: \"%s\" is not HOST:PORT", address);
-    snprintf(host->text, sizeof host->text, "%.*s", (int)(colon - address), address);
-    if (flags->insecure || is_loopback(host->text)) return OK;
-    return INVALID("%s is not a loopback address, and anyone who reaches it could use the server "
-                   "and read its data; --insecure allows that",
-                   host->text);
-}
-
 /* Returns at a signal, or with the failure of a device. */
-static Status wait_for_end(const sigset_t *signals, const Devices *devices) {
+static Status wait_for_end(const sigset_t *signals, const Devices *devices, Tokens *tokens) {
     const struct timespec interval = {0, HEALTH_INTERVAL_NANOSECONDS};
     Status status = OK;
-    while (!status && sigtimedwait(signals, NULL, &interval) < 0) status = devices_health(devices);
+    while (!status && sigtimedwait(signals, NULL, &interval) < 0) {
+        status = devices_health(devices);
+        if (tokens) tokens_refresh(tokens);
+    }
     return status;
 }
 
@@ -67,6 +48,7 @@ static Status serve(const Flags *flags, const Host *host, const Logger *logger) 
 
     Status status = OK;
     Devices devices = {0};
+    Tokens *tokens = NULL;
     Rpc *rpc = NULL;
     int port = 0;
     Services services = {
@@ -76,6 +58,7 @@ static Status serve(const Flags *flags, const Host *host, const Logger *logger) 
                    .json_depth = (int)flags->max_json_depth,
                    .nodes = (int)flags->max_nodes},
     };
+    if (flags->tokens) TRY(tokens_open(flags->tokens, logger, &tokens));
     TRY(health_create(&services.health));
     TRY(imports_create(&services.imports));
     TRY(devices_open(flags, logger, &devices));
@@ -94,6 +77,8 @@ static Status serve(const Flags *flags, const Host *host, const Logger *logger) 
     TRY(jobs_create(&jobs, &services.jobs));
     RpcOptions options = {
         .address = flags->listen,
+        .tls = {flags->tls_cert, flags->tls_key, flags->tls_client_ca},
+        .tokens = tokens,
         .methods = services_methods,
         .context = &services,
         .message_bytes = flags->max_message_size,
@@ -103,10 +88,11 @@ static Status serve(const Flags *flags, const Host *host, const Logger *logger) 
     TRY(rpc_create(&options, &rpc, &port));
     TRY(jobs_restart(services.jobs));
     TRY(rpc_start(rpc));
+    address_warn(flags, host, logger);
     /* Scripts wait for this line, so no log level hides it. */
     Logger always = stderr_logger(&(LogLevel){LOG_DEBUG});
     log_printf(&always, LOG_INFO, "fitd " FITD_VERSION " listening on %s:%d", host->text, port);
-    status = wait_for_end(&signals, &devices);
+    status = wait_for_end(&signals, &devices, tokens);
     log_printf(logger, LOG_INFO, "stopping");
 done:
     /* Whatever wakes calls stops first, so that their clients hear why they end. */
@@ -118,6 +104,7 @@ done:
     devices_close(&devices);
     imports_destroy(services.imports);
     health_destroy(services.health);
+    tokens_close(tokens);
     return status;
 }
 
@@ -135,6 +122,7 @@ static void shorten_spinning(char **argv) {
 }
 
 int main(int argc, char **argv) {
+    if (argc > 1 && strcmp(argv[1], "token") == 0) return token_command(argv + 2);
     Flags flags;
     Host host;
     const bool tests = argc > 1 && strcmp(argv[1], "selftest") == 0;
@@ -142,7 +130,7 @@ int main(int argc, char **argv) {
     if (!status && flags.help) flags_print_help(stdout);
     if (!status && flags.version) puts("fitd " FITD_VERSION);
     if (!status && (flags.help || flags.version)) return EXIT_SUCCESS;
-    if (!status && !tests) status = check_address(&flags, &host);
+    if (!status && !tests) status = address_check(&flags, &host);
     if (status) {
         fprintf(stderr, "fitd: %s\nTry fitd --help.\n", status_message(status));
         status_free(status);

@@ -6,7 +6,6 @@
 #include <errno.h>
 #include <grpc/byte_buffer.h>
 #include <grpc/byte_buffer_reader.h>
-#include <grpc/credentials.h>
 #include <grpc/grpc.h>
 #include <inttypes.h>
 #include <pthread.h>
@@ -16,6 +15,8 @@
 #include <time.h>
 
 #include "common/checked.h"
+#include "server/rpc/caller.h"
+#include "server/rpc/tls.h"
 
 enum {
     HANDLER_THREADS = 16,
@@ -39,7 +40,8 @@ struct RpcCall {
     grpc_metadata_array metadata;
     Tag tags[OP_COUNT];
     const RpcMethod *method; /* NULL for a call that is refused */
-    Status refusal;
+    Caller caller;
+    int64_t *counted; /* the number of open calls that it is among, if any */
 
     /* Under the lock: */
     STAILQ_ENTRY(RpcCall) link;
@@ -68,7 +70,8 @@ struct Rpc {
     pthread_cond_t work, drained;
     STAILQ_HEAD(, RpcCall) runnable;
     int64_t calls;  /* that exist, those that wait for a client included */
-    int64_t open;   /* that have a client */
+    /* Those that were let in. Anyone can open the second kind, so each has the limit to itself. */
+    int64_t open, open_to_all;
     bool stopping;  /* no call is accepted any more */
     bool shut_down; /* gRPC has let go of every connection */
     bool exiting;   /* the handler threads return */
@@ -78,18 +81,17 @@ struct Rpc {
 
 static void call_destroy(RpcCall *call) {
     Rpc *rpc = call->rpc;
-    bool was_open = call->core != NULL;
+    int64_t *counted = call->counted;
     grpc_byte_buffer_destroy(call->request);
     grpc_byte_buffer_destroy(call->sending);
     grpc_slice_unref(call->status_text);
     grpc_metadata_array_destroy(&call->metadata);
     grpc_call_details_destroy(&call->details);
     if (call->core) grpc_call_unref(call->core);
-    status_free(call->refusal);
     free(call->state);
     free(call);
     pthread_mutex_lock(&rpc->lock);
-    rpc->open -= was_open;
+    if (counted) --*counted;
     if (--rpc->calls == 0) pthread_cond_signal(&rpc->drained);
     pthread_mutex_unlock(&rpc->lock);
 }
@@ -171,14 +173,52 @@ static void flush(RpcCall *call, Status status) {
 
 typedef Status Step(RpcCall *call);
 
+static bool has_path(const RpcMethod *method, const char *path, size_t length) {
+    size_t service = strlen(method->service), name = strlen(method->name);
+    return length == service + name + 2 && path[0] == '/' && path[service + 1] == '/' &&
+           memcmp(path + 1, method->service, service) == 0 &&
+           memcmp(path + service + 2, method->name, name) == 0;
+}
+
+static bool take_place(RpcCall *call, const RpcMethod *method) {
+    Rpc *rpc = call->rpc;
+    int64_t *open = method->role == ACCESS_NONE && rpc->options.tokens ? &rpc->open_to_all : &rpc->open;
+    pthread_mutex_lock(&rpc->lock);
+    bool fits = *open < rpc->options.calls;
+    *open += fits;
+    pthread_mutex_unlock(&rpc->lock);
+    call->counted = fits ? open : NULL;
+    return fits;
+}
+
+/* Finds the call's method, and decides whether it may run. No request has been read yet. */
+static Status admit(RpcCall *call) {
+    const RpcOptions *options = &call->rpc->options;
+    const char *path = (const char *)GRPC_SLICE_START_PTR(call->details.method);
+    size_t length = GRPC_SLICE_LENGTH(call->details.method);
+    const RpcMethod *method = options->methods;
+    while (method->service && !has_path(method, path, length)) method++;
+    if (!method->service)
+        return status_new(STATUS_UNIMPLEMENTED, "there is no method %.*s", (int)length, path);
+    Status status = caller_admit(&call->caller, options, method, call->core);
+    if (status) return status;
+    if (!take_place(call, method) && !(method->handler->immediate && method->kind == RPC_UNARY))
+        return status_new(STATUS_RESOURCE_EXHAUSTED,
+                          "the server has %" PRId64 " open calls, its limit (--max-calls)",
+                          options->calls);
+    if (method->handler->state_bytes && !(call->state = calloc(1, method->handler->state_bytes)))
+        return status_out_of_memory();
+    call->method = method;
+    return OK;
+}
+
 static Status step_start(RpcCall *call) {
     call->started = true;
     grpc_op op = {GRPC_OP_RECV_CLOSE_ON_SERVER, .data.recv_close_on_server = {&call->cancelled}};
     start_batch(call, OP_CLOSE, &op, 1);
-    call->wants_request = call->method != NULL;
-    Status refusal = call->refusal;
-    call->refusal = OK;
-    return refusal;
+    Status status = admit(call);
+    call->wants_request = !status;
+    return status;
 }
 
 static Status step_read(RpcCall *call) {
@@ -241,13 +281,15 @@ static Step *next_step(RpcCall *call) {
 /* Takes every step that the call is ready for, and destroys it after the last. */
 static void run(RpcCall *call) {
     pthread_mutex_t *lock = &call->rpc->lock;
+    Tokens *tokens = call->rpc->options.tokens;
     pthread_mutex_lock(lock);
     for (;;) {
         Step *step = next_step(call);
         if (!step && (call->released || !(call->finished || call->broken))) break;
         pthread_mutex_unlock(lock);
         if (step) {
-            Status status = step(call);
+            Status status = call->method ? caller_recheck(&call->caller, tokens) : OK;
+            if (!status) status = step(call);
             /* A client that hears of a failure finds nothing of the call left behind. */
             if (status) call->finished = true;
             if (call->finished) release(call);
@@ -294,37 +336,10 @@ static void *handle_calls(void *context) {
     return NULL;
 }
 
-static bool has_path(const RpcMethod *method, const char *path, size_t length) {
-    size_t service = strlen(method->service), name = strlen(method->name);
-    return length == service + name + 2 && path[0] == '/' && path[service + 1] == '/' &&
-           memcmp(path + 1, method->service, service) == 0 &&
-           memcmp(path + service + 2, method->name, name) == 0;
-}
-
-/* Finds the call's method, and decides whether it may run. */
-static Status admit(RpcCall *call, int64_t open) {
-    const RpcOptions *options = &call->rpc->options;
-    const char *path = (const char *)GRPC_SLICE_START_PTR(call->details.method);
-    size_t length = GRPC_SLICE_LENGTH(call->details.method);
-    const RpcMethod *method = options->methods;
-    while (method->service && !has_path(method, path, length)) method++;
-    if (!method->service)
-        return status_new(STATUS_UNIMPLEMENTED, "there is no method %.*s", (int)length, path);
-    if (open > options->calls && !(method->handler->immediate && method->kind == RPC_UNARY))
-        return status_new(STATUS_RESOURCE_EXHAUSTED,
-                          "the server has %" PRId64 " open calls, its limit (--max-calls)",
-                          options->calls);
-    if (method->handler->state_bytes && !(call->state = calloc(1, method->handler->state_bytes)))
-        return status_out_of_memory();
-    call->method = method;
-    return OK;
-}
-
 static void accepted(RpcCall *call) {
     Rpc *rpc = call->rpc;
     pthread_mutex_lock(&rpc->lock);
     bool stopping = rpc->stopping;
-    int64_t open = rpc->open += call->core != NULL;
     pthread_mutex_unlock(&rpc->lock);
     Status status = stopping ? OK : post_accept(rpc);
     if (status)
@@ -334,7 +349,13 @@ static void accepted(RpcCall *call) {
         call_destroy(call);
         return;
     }
-    call->refusal = admit(call, open);
+    call->caller = caller_identify(&call->metadata, rpc->options.tokens);
+    if (caller_is_unknown(&call->caller)) { /* its first step looks at the tokens' file */
+        pthread_mutex_lock(&rpc->lock);
+        schedule(call);
+        pthread_mutex_unlock(&rpc->lock);
+        return;
+    }
     /* Nothing else knows the call yet. Its first steps only start operations, whose completions
      * this same thread takes, so they need no handler thread. */
     call->scheduled = true;
@@ -411,9 +432,10 @@ Status rpc_create(const RpcOptions *options, Rpc **created, int *port) {
     rpc->queue = grpc_completion_queue_create_for_next(NULL);
     rpc->server = grpc_server_create(&(grpc_channel_args){COUNT_OF(arguments), arguments}, NULL);
     grpc_server_register_completion_queue(rpc->server, rpc->queue, NULL);
-    grpc_server_credentials *credentials = grpc_insecure_server_credentials_create();
-    *port = grpc_server_add_http2_port(rpc->server, options->address, credentials);
-    grpc_server_credentials_release(credentials);
+    grpc_server_credentials *credentials = NULL;
+    Status status = tls_credentials_create(&options->tls, &credentials);
+    *port = status ? 0 : grpc_server_add_http2_port(rpc->server, options->address, credentials);
+    if (credentials) grpc_server_credentials_release(credentials);
 
     errno = pthread_create(&rpc->poller, NULL, poll_completions, rpc);
     rpc->polling = errno == 0;
@@ -421,7 +443,7 @@ Status rpc_create(const RpcOptions *options, Rpc **created, int *port) {
         errno = pthread_create(&rpc->handlers[rpc->handler_count], NULL, handle_calls, rpc);
         rpc->handler_count += errno == 0;
     }
-    Status status = errno ? status_from_errno("cannot start a thread") : OK;
+    if (errno && !status) status = status_from_errno("cannot start a thread");
     if (!status && *port == 0)
         status = status_new(STATUS_UNAVAILABLE,
                             "cannot listen on %s: the port is taken, or the address is not of "
@@ -501,8 +523,11 @@ Arena *rpc_scratch(RpcCall *call) {
 }
 
 const char *rpc_owner(const RpcCall *call) {
-    (void)call;
-    return "";
+    return call->caller.user.name;
+}
+
+AccessRole rpc_role(const RpcCall *call) {
+    return call->caller.user.role;
 }
 
 bool rpc_is_cancelled(const RpcCall *call) {

@@ -12,6 +12,7 @@
 #include <stdbool.h>
 
 #include "common/log.h"
+#include "server/access/tokens.h"
 #include "server/rpc/message.h"
 
 enum { RPC_CHUNK_BYTES = 1 << 20 }; /* of bulk data in one response */
@@ -43,12 +44,20 @@ typedef struct {
 typedef struct {
     const char *service, *name; /* "fitd.v1.JobService", "Fit" */
     RpcKind kind;
+    AccessRole role; /* the least that may call it; ACCESS_NONE needs no token */
     const ProtobufCMessageDescriptor *request;
     const RpcHandler *handler;
 } RpcMethod;
 
+/* Paths of PEM files, or NULL. With `client_ca`, each client must have a certificate from it. */
+typedef struct {
+    const char *certificate, *key, *client_ca;
+} TlsFiles;
+
 typedef struct {
     const char *address;
+    TlsFiles tls;
+    Tokens *tokens; /* NULL makes every caller an admin with the name "" */
     const RpcMethod *methods; /* ends in one with no service */
     void *context;
     int64_t message_bytes, calls; /* limits */
@@ -71,8 +80,10 @@ void *rpc_context(const RpcCall *call);
 void *rpc_state(RpcCall *call);
 /* Holds the request, and is cleared after each step. A step keeps its content by moving it out. */
 Arena *rpc_scratch(RpcCall *call);
-/* Whose resources the call reaches. A caller without credentials is the owner "". */
+/* The name of the caller's token, which owns what the call makes, and its role. Both stay the same
+ * for the whole call. Once the token is withdrawn, the call's next step is its release. */
 const char *rpc_owner(const RpcCall *call);
+AccessRole rpc_role(const RpcCall *call);
 
 /* Whether the client or the server has given the call up. A long step asks now and then. */
 bool rpc_is_cancelled(const RpcCall *call);

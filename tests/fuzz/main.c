@@ -24,6 +24,7 @@ static const Target targets[] = {
     {"model", fuzz_model, true},
     {"npy", fuzz_npy, false},
     {"request", fuzz_request, false},
+    {"tokens", fuzz_tokens, false},
 };
 
 static const Target *choose_target(int argc, char **argv) {

@@ -1,0 +1,29 @@
+/* Who makes a call, and whether they may. For rpc.c. With NULL for `tokens`, anyone is an admin. */
+#ifndef SERVER_RPC_CALLER_H
+#define SERVER_RPC_CALLER_H
+
+#include <grpc/grpc.h>
+
+#include "server/rpc/rpc.h"
+
+typedef struct {
+    bool has_token;
+    TokenHash hash;
+    User user;
+} Caller;
+
+/* By the header "authorization: Bearer TOKEN". It never waits for the disk. */
+Caller caller_identify(const grpc_metadata_array *metadata, Tokens *tokens);
+
+/* Then `caller_admit` waits for the disk, since the token may have been added just now. */
+static inline bool caller_is_unknown(const Caller *caller) {
+    return caller->has_token && caller->user.role == ACCESS_NONE;
+}
+
+/* Logs a refusal, with the address that it came from. */
+MUST_CHECK Status caller_admit(Caller *caller, const RpcOptions *options, const RpcMethod *method,
+                               grpc_call *call);
+/* Fails if the token of a caller who was let in has since been removed or changed. */
+MUST_CHECK Status caller_recheck(const Caller *caller, Tokens *tokens);
+
+#endif

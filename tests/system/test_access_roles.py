@@ -1,0 +1,102 @@
+"""Every method that the server has, against every role."""
+
+import grpc
+import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from team import ROLES, add_team
+from wire import Code
+
+from harness import Server
+
+# The least role that may call each. None needs no token.
+LEAST = {
+    "grpc.health.v1.Health/Check": None,
+    "grpc.health.v1.Health/Watch": None,
+    "grpc.reflection.v1.ServerReflection/ServerReflectionInfo": "predict",
+    "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": "predict",
+    "fitd.v1.DatasetService/DeleteDataset": "train",
+    "fitd.v1.DatasetService/GetDataset": "train",
+    "fitd.v1.DatasetService/ListDatasets": "train",
+    "fitd.v1.DatasetService/PrepareUpload": "train",
+    "fitd.v1.DatasetService/PreviewDataset": "train",
+    "fitd.v1.DatasetService/UploadDataset": "train",
+    "fitd.v1.JobService/AnswerCall": "train",
+    "fitd.v1.JobService/CancelJob": "train",
+    "fitd.v1.JobService/DeleteJob": "train",
+    "fitd.v1.JobService/Evaluate": "train",
+    "fitd.v1.JobService/Fit": "train",
+    "fitd.v1.JobService/GetJob": "train",
+    "fitd.v1.JobService/ListJobs": "train",
+    "fitd.v1.JobService/SubmitJob": "train",
+    "fitd.v1.JobService/WatchJob": "train",
+    "fitd.v1.ModelService/CheckModel": "train",
+    "fitd.v1.ModelService/DeleteModel": "train",
+    "fitd.v1.ModelService/DownloadModel": "train",
+    "fitd.v1.ModelService/GetModel": "train",
+    "fitd.v1.ModelService/ListModels": "train",
+    "fitd.v1.ModelService/UploadModel": "train",
+    "fitd.v1.PredictionService/Predict": "predict",
+    "fitd.v1.PredictionService/StreamPredictions": "predict",
+}
+RANKS = [None, "predict", "train", "admin"]
+REFLECTION = "grpc.reflection.v1.ServerReflection/ServerReflectionInfo"
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("roles")
+    tokens = add_team(directory / "tokens")
+    with Server(directory, "--tokens", directory / "tokens", "--log-level", "debug") as server:
+        server.tokens = tokens
+        yield server
+    assert not any(token in server.log for token in tokens.values())
+
+
+def first_response(server, method, authorization, request=b""):
+    """On the wire, every kind of call is a stream in both directions."""
+    metadata = [("authorization", authorization)] if authorization else []
+    call = server.channel.stream_stream(f"/{method}")(iter([request]), metadata=metadata)
+    try:
+        return next(call, None)
+    finally:
+        call.cancel()
+
+
+def outcome(server, method, authorization):
+    try:
+        first_response(server, method, authorization)
+    except grpc.RpcError as error:
+        return error.code()
+    return Code.OK
+
+
+def test_the_table_has_every_method(guarded):
+    def reflect(**request):
+        request = reflection_pb2.ServerReflectionRequest(**request).SerializeToString()
+        answer = first_response(guarded, REFLECTION, f"Bearer {guarded.tokens['root']}", request)
+        return reflection_pb2.ServerReflectionResponse.FromString(answer)
+
+    methods = set()
+    for service in reflect(list_services="*").list_services_response.service:
+        files = reflect(file_containing_symbol=service.name).file_descriptor_response
+        for file in map(FileDescriptorProto.FromString, files.file_descriptor_proto):
+            for each in file.service:
+                methods |= {f"{file.package}.{each.name}/{method.name}" for method in each.method}
+    assert methods == set(LEAST)
+
+
+@pytest.mark.parametrize("method", LEAST)
+def test_a_method_lets_in_its_roles_and_no_other(guarded, method):
+    refusals = (Code.UNAUTHENTICATED, Code.PERMISSION_DENIED, Code.UNIMPLEMENTED)
+    admin = guarded.tokens["root"]
+    stored = (guarded.data_dir.parent / "tokens").read_text().split("sha256:")[1][:64]
+    strangers = ["", "Bearer", "Bearer x", admin, f"Basic {admin}", f"Bearer {stored}"]
+    for header in [*strangers, f"Bearer {admin[:-1]}", f"Bearer {admin}0"]:
+        code = outcome(guarded, method, header)
+        assert code == (Code.UNAUTHENTICATED if LEAST[method] else Code.OK), header
+    for name, role in ROLES.items():
+        code = outcome(guarded, method, f"Bearer {guarded.tokens[name]}")
+        if RANKS.index(role) >= RANKS.index(LEAST[method]):
+            assert code not in refusals, role
+        else:
+            assert code == Code.PERMISSION_DENIED, role
