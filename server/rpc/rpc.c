@@ -69,7 +69,7 @@ struct Rpc {
     pthread_mutex_t lock;
     pthread_cond_t work, drained;
     STAILQ_HEAD(, RpcCall) runnable;
-    int64_t calls;  /* that exist, those that wait for a client included */
+    int64_t calls; /* that exist, those that wait for a client included */
     /* Those that were let in. Anyone can open the second kind, so each has the limit to itself. */
     int64_t open, open_to_all;
     bool stopping;  /* no call is accepted any more */
@@ -182,7 +182,8 @@ static bool has_path(const RpcMethod *method, const char *path, size_t length) {
 
 static bool take_place(RpcCall *call, const RpcMethod *method) {
     Rpc *rpc = call->rpc;
-    int64_t *open = method->role == ACCESS_NONE && rpc->options.tokens ? &rpc->open_to_all : &rpc->open;
+    int64_t *open =
+        method->role == ACCESS_NONE && rpc->options.tokens ? &rpc->open_to_all : &rpc->open;
     pthread_mutex_lock(&rpc->lock);
     bool fits = *open < rpc->options.calls;
     *open += fits;

@@ -57,7 +57,7 @@ typedef struct {
 typedef struct {
     const char *address;
     TlsFiles tls;
-    Tokens *tokens; /* NULL makes every caller an admin with the name "" */
+    Tokens *tokens;           /* NULL makes every caller an admin with the name "" */
     const RpcMethod *methods; /* ends in one with no service */
     void *context;
     int64_t message_bytes, calls; /* limits */

@@ -4,8 +4,9 @@
 
 #include "server/services/services.h"
 
-#define FITD(service, method, kind, role, name)                                                          \
-    {"fitd.v1." #service, #method, kind, ACCESS_##role, &fitd__v1__##name##_request__descriptor, &rpc_##name}
+#define FITD(service, method, kind, role, name)                                                    \
+    {"fitd.v1." #service, #method, kind, ACCESS_##role, &fitd__v1__##name##_request__descriptor,   \
+     &rpc_##name}
 
 /* A new row needs one in tests/system/test_access_roles.py. */
 const RpcMethod services_methods[] = {
@@ -44,7 +45,7 @@ const RpcMethod services_methods[] = {
     /* The two versions are the same on the wire. */
     {"grpc.reflection.v1.ServerReflection", "ServerReflectionInfo", RPC_BOTH_STREAM, ACCESS_PREDICT,
      &grpc__reflection__v1__server_reflection_request__descriptor, &rpc_reflection},
-    {"grpc.reflection.v1alpha.ServerReflection", "ServerReflectionInfo", RPC_BOTH_STREAM, ACCESS_PREDICT,
-     &grpc__reflection__v1__server_reflection_request__descriptor, &rpc_reflection},
+    {"grpc.reflection.v1alpha.ServerReflection", "ServerReflectionInfo", RPC_BOTH_STREAM,
+     ACCESS_PREDICT, &grpc__reflection__v1__server_reflection_request__descriptor, &rpc_reflection},
     {0},
 };

@@ -253,8 +253,6 @@ def test_no_call_ignores_an_argument(client):
     for call in (client.fit, client.submit, client.evaluate, client.predict):
         with pytest.raises(TypeError, match="epocs"):
             call(dense_config(), X, epocs=1)
-    with pytest.raises(fitd.Error, match="token"):
-        fitd.connect(client.address, token="secret")
 
 
 def test_an_absent_server_is_named():

@@ -58,7 +58,7 @@ Status fuzz_idx(Bytes input) {
 Status fuzz_csv(Bytes input) {
     static const char *const names[] = {"label", "a", "b"};
     static const ReadOptions ways[] = {
-        {0},
+        {.no_header = false},
         {.target = {names, 1}},
         {.target = {names, 1}, .features = {names + 1, 2}, .class_names = {names + 1, 2}},
         {.no_header = true},
@@ -68,7 +68,7 @@ Status fuzz_csv(Bytes input) {
 }
 
 static const ReadOptions image_ways[] = {
-    {0},
+    {.color_mode = "rgb"},
     {.image_height = 3, .image_width = 5, .color_mode = "rgba", .pad_to_aspect_ratio = true},
     {.image_height = 4, .image_width = 2, .color_mode = "grayscale", .crop_to_aspect_ratio = true},
     {.image_height = 2, .image_width = 2, .interpolation = "nearest"},

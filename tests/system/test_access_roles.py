@@ -1,12 +1,14 @@
 """Every method that the server has, against every role."""
 
+import re
+import subprocess
+
 import grpc
 import pytest
-from google.protobuf.descriptor_pb2 import FileDescriptorProto
-from team import ROLES, add_team
-from wire import Code
 
 from harness import Server
+from team import ROLES, add_team
+from wire import Code
 
 # The least role that may call each. None needs no token.
 LEAST = {
@@ -39,7 +41,6 @@ LEAST = {
     "fitd.v1.PredictionService/StreamPredictions": "predict",
 }
 RANKS = [None, "predict", "train", "admin"]
-REFLECTION = "grpc.reflection.v1.ServerReflection/ServerReflectionInfo"
 
 
 @pytest.fixture(scope="module")
@@ -52,37 +53,27 @@ def guarded(tmp_path_factory):
     assert not any(token in server.log for token in tokens.values())
 
 
-def first_response(server, method, authorization, request=b""):
-    """On the wire, every kind of call is a stream in both directions."""
-    metadata = [("authorization", authorization)] if authorization else []
-    call = server.channel.stream_stream(f"/{method}")(iter([request]), metadata=metadata)
-    try:
-        return next(call, None)
-    finally:
-        call.cancel()
-
-
 def outcome(server, method, authorization):
+    """Of an empty request. On the wire, every kind of call is a stream in both directions."""
+    metadata = [("authorization", authorization)] if authorization else []
+    call = server.channel.stream_stream(f"/{method}")(iter([b""]), metadata=metadata)
     try:
-        first_response(server, method, authorization)
+        next(call, None)
     except grpc.RpcError as error:
         return error.code()
+    call.cancel()
     return Code.OK
 
 
 def test_the_table_has_every_method(guarded):
-    def reflect(**request):
-        request = reflection_pb2.ServerReflectionRequest(**request).SerializeToString()
-        answer = first_response(guarded, REFLECTION, f"Bearer {guarded.tokens['root']}", request)
-        return reflection_pb2.ServerReflectionResponse.FromString(answer)
-
-    methods = set()
-    for service in reflect(list_services="*").list_services_response.service:
-        files = reflect(file_containing_symbol=service.name).file_descriptor_response
-        for file in map(FileDescriptorProto.FromString, files.file_descriptor_proto):
-            for each in file.service:
-                methods |= {f"{file.package}.{each.name}/{method.name}" for method in each.method}
-    assert methods == set(LEAST)
+    header = f"authorization: Bearer {guarded.tokens['root']}"
+    command = ["grpcurl", "-plaintext", "-H", header, guarded.address, "describe"]
+    parts = re.split(r"(?m)^(\S+) is a service:$", subprocess.check_output(command, text=True))
+    assert set(LEAST) == {
+        f"{service}/{method}"
+        for service, text in zip(parts[1::2], parts[2::2], strict=True)
+        for method in re.findall(r"(?m)^ +rpc (\w+)", text)
+    }
 
 
 @pytest.mark.parametrize("method", LEAST)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fitd import _callbacks, _keras, _options
+from fitd._access import Access
 from fitd._arrays import Array, empty_array
 from fitd._batches import is_batches
 from fitd._data import Data, Purpose, data_from
@@ -21,21 +22,33 @@ from fitd._job import History, Job
 from fitd._model import Model, Problem
 from fitd._options import CompileOptions, EvaluateOptions, FitOptions, PredictOptions, whole_number
 from fitd._progress import Progress, Verbose
-from fitd._rpc import Connection, Error, invalid, unsupported
+from fitd._rpc import Connection, Error, invalid
 from fitd.v1 import dataset_pb2, job_pb2, model_pb2, predict_pb2
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 
-def connect(address: str | None = None, token: str | None = None) -> Client:
+def connect(
+    address: str | None = None,
+    token: str | None = None,
+    *,
+    tls: bool | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
+    tls_client_cert: str | os.PathLike[str] | None = None,
+    tls_client_key: str | os.PathLike[str] | None = None,
+) -> Client:
     """A client of the server at `address`: by default $FITD_SERVER, or else 127.0.0.1:50051.
 
-    The first call makes the connection.
+    `tls=True` trusts the usual authorities. `tls_ca` is a PEM file of others, and the client's
+    certificate and key are for mutual TLS; each of them implies `tls`. What is left out comes from
+    $FITD_TOKEN, $FITD_TLS, $FITD_TLS_CA and so on. The first call makes the connection.
     """
-    if token is not None:
-        raise unsupported("a token")
-    return Client(address or os.environ.get("FITD_SERVER") or "127.0.0.1:50051")
+    try:
+        access = Access.of(token, tls, tls_ca, tls_client_cert, tls_client_key)
+    except (OSError, ValueError) as error:
+        raise invalid(str(error)) from None
+    return Client(address or os.environ.get("FITD_SERVER") or "127.0.0.1:50051", access)
 
 
 def _labels(outputs: list[Array], names: list[str]) -> Array:
@@ -74,9 +87,9 @@ class Client:
     a Dataset, the path of a file or a folder, encoded images, or something that yields batches.
     """
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, access: Access) -> None:
         self.address = address
-        self._connection = Connection(address)
+        self._connection = Connection(address, access)
 
     def close(self) -> None:
         """Closes the connection. Jobs go on."""

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 import grpc
 
+from fitd._access import Access
 from fitd.v1 import dataset_pb2_grpc, job_pb2, job_pb2_grpc, model_pb2_grpc, predict_pb2_grpc
 
 # Bulk data moves in messages of this size. Anything smaller travels inside its request.
@@ -44,7 +45,7 @@ def status_code(number: int) -> grpc.StatusCode:
 
 
 class Connection:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, access: Access) -> None:
         self.address = address
         self._closed = False
         loopback = address.startswith(("127.", "localhost:", "[::1]"))
@@ -58,7 +59,7 @@ class Connection:
             "grpc.keepalive_time_ms": 30_000,
             "grpc.http2.max_pings_without_data": 0,
         }
-        self.channel = grpc.insecure_channel(address, list(options.items()))
+        self.channel = access.open_channel(address, list(options.items()))
         self.datasets = dataset_pb2_grpc.DatasetServiceStub(self.channel)
         self.jobs = job_pb2_grpc.JobServiceStub(self.channel)
         self.models = model_pb2_grpc.ModelServiceStub(self.channel)
