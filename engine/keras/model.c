@@ -207,6 +207,14 @@ Ports model_inputs(const Model *model) {
     return (Ports){network->input_ports, network->input_count};
 }
 
+bool model_outputs_are_named(const Model *model) {
+    const Network *network = model->root ? model->root->network : NULL;
+    bool named = network && network->output_count;
+    for (int i = 0; named && i < network->output_count; i++)
+        named = network->outputs[i].key && *network->outputs[i].key;
+    return named;
+}
+
 Status model_load_variable(const Model *model, const Variable *variable, uint64_t seed,
                            void *values) {
     if (model->weights_dropped)

@@ -84,6 +84,8 @@ MUST_CHECK Status model_set_data_options(Model *model, const ReadOptions *option
 
 /* Empty for a Sequential model with no Input, which takes its shape from the data. */
 Ports model_inputs(const Model *model);
+/* Whether the outputs are a dict, whose keys are their names. */
+bool model_outputs_are_named(const Model *model);
 
 /* Everything that stands in the way of `use`, found without data. The model owns the list. */
 typedef struct {

@@ -9,8 +9,8 @@ struct Instance {
     Stream *stream;
     const DeviceOps *ops;
     const StateTable *table;
-    char *state; /* the variables, then the reports */
-    char *work;
+    char *state, *reports, *work;
+    bool borrows_state;
     char *staging;             /* on the host: the reports as read, as reset, then the cursors */
     const Routine *set_up_for; /* whose set-up the work space holds */
     bool within_step, insists;
@@ -35,15 +35,24 @@ struct Routine {
 
 Status instance_create(Stream *stream, const StateTable *table, int64_t work_bytes,
                        Instance **instance) {
+    return instance_create_beside(NULL, stream, table, work_bytes, instance);
+}
+
+Status instance_create_beside(Instance *owner, Stream *stream, const StateTable *table,
+                              int64_t work_bytes, Instance **instance) {
     Status status = OK;
     Device *device = stream->device;
     const DeviceOps *ops = device->ops;
     Instance *in = calloc(1, sizeof *in);
     TRY(allocated(in));
-    *in = (Instance){.stream = stream, .ops = ops, .table = table};
-    int64_t state_bytes = max_i64(table->bytes + table->report_bytes, 1);
+    *in = (Instance){.stream = stream, .ops = ops, .table = table, .borrows_state = owner};
     int64_t staging_bytes = 2 * table->report_bytes + CURSOR_COUNT * (int64_t)sizeof(int32_t);
-    TRY(ops->allocate(device, MEMORY_DEVICE, state_bytes, (void **)&in->state));
+    if (owner)
+        in->state = owner->state;
+    else
+        TRY(ops->allocate(device, MEMORY_DEVICE, max_i64(table->bytes, 1), (void **)&in->state));
+    TRY(ops->allocate(device, MEMORY_DEVICE, max_i64(table->report_bytes, 1),
+                      (void **)&in->reports));
     TRY(ops->allocate(device, MEMORY_DEVICE, max_i64(work_bytes, 1), (void **)&in->work));
     TRY(ops->allocate(device, MEMORY_STAGING, staging_bytes, (void **)&in->staging));
 
@@ -63,19 +72,15 @@ done:
 void instance_destroy(Instance *instance) {
     if (!instance) return;
     Device *device = instance->stream->device;
-    instance->ops->release(device, MEMORY_DEVICE, instance->state);
+    if (!instance->borrows_state) instance->ops->release(device, MEMORY_DEVICE, instance->state);
+    instance->ops->release(device, MEMORY_DEVICE, instance->reports);
     instance->ops->release(device, MEMORY_DEVICE, instance->work);
     instance->ops->release(device, MEMORY_STAGING, instance->staging);
     free(instance);
 }
 
-static char *reports_of(const Instance *instance) {
-    return instance->state + instance->table->bytes;
-}
-
 static char *address_of(const Instance *instance, const Variable *variable) {
-    return (variable->role == ROLE_REPORT ? reports_of(instance) : instance->state) +
-           variable->offset;
+    return (variable->role == ROLE_REPORT ? instance->reports : instance->state) + variable->offset;
 }
 
 static Status then_wait(const Instance *instance, Status copy) {
@@ -91,6 +96,25 @@ Status instance_write(Instance *in, const Variable *variable, const void *values
 Status instance_read(Instance *in, const Variable *variable, void *values) {
     return then_wait(in, in->ops->download(in->stream, values, address_of(in, variable),
                                            variable_bytes(variable)));
+}
+
+Status instance_load(Instance *in, Model *model, uint64_t seed) {
+    Status status = OK;
+    int64_t largest = 1;
+    for (int i = 0; i < in->table->count; i++)
+        largest = max_i64(largest, variable_bytes(in->table->variables[i]));
+    void *values = malloc((size_t)largest);
+    TRY(allocated(values));
+    for (int i = 0; i < in->table->count; i++) {
+        const Variable *variable = in->table->variables[i];
+        if (variable->role != ROLE_WEIGHT && variable->role != ROLE_OPTIMIZER) continue;
+        TRY(model_load_variable(model, variable, seed, values));
+        TRY(instance_write(in, variable, values));
+    }
+    model_drop_weights(model);
+done:
+    free(values);
+    return status;
 }
 
 static Status read_variable(void *instance, const Variable *variable, void *values) {
@@ -113,7 +137,7 @@ Status instance_begin_pass(Instance *in, const int32_t cursors[CURSOR_COUNT]) {
             TRY(in->ops->upload(in->stream, address_of(in, variable), &staged[i], sizeof *staged));
     }
     if (report_bytes)
-        TRY(in->ops->upload(in->stream, reports_of(in), in->staging + report_bytes, report_bytes));
+        TRY(in->ops->upload(in->stream, in->reports, in->staging + report_bytes, report_bytes));
 done:
     return status;
 }
@@ -121,8 +145,8 @@ done:
 Status instance_read_reports(Instance *in, const char **reports) {
     int64_t bytes = in->table->report_bytes;
     *reports = in->staging;
-    return then_wait(in, bytes ? in->ops->download(in->stream, in->staging, reports_of(in), bytes)
-                               : OK);
+    return then_wait(in,
+                     bytes ? in->ops->download(in->stream, in->staging, in->reports, bytes) : OK);
 }
 
 static void *resolve(const Routine *routine, Place place, void *const *feeds) {
@@ -130,7 +154,7 @@ static void *resolve(const Routine *routine, Place place, void *const *feeds) {
     switch (place.space) {
     case SPACE_NONE: return NULL;
     case SPACE_STATE: return in->state + place.offset;
-    case SPACE_REPORT: return reports_of(in) + place.offset;
+    case SPACE_REPORT: return in->reports + place.offset;
     case SPACE_WORK: return in->work + place.offset;
     case SPACE_CONSTANT: return (char *)routine->constants + place.offset;
     default: return (char *)feeds[place.space - SPACE_FEED] + place.offset;
@@ -279,8 +303,11 @@ void instance_insist_on_step(Instance *instance) {
     instance->insists = instance->within_step;
 }
 
+const void *routine_output(const Routine *routine, int output) {
+    return routine->instance->work + routine->plan->outputs[output].offset;
+}
+
 Status routine_download(Routine *routine, int output, void *to, int64_t bytes) {
     const Instance *in = routine->instance;
-    return in->ops->download(in->stream, to, in->work + routine->plan->outputs[output].offset,
-                             bytes);
+    return in->ops->download(in->stream, to, routine_output(routine, output), bytes);
 }

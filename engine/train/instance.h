@@ -17,12 +17,19 @@ typedef struct Routine Routine; /* a plan, bound to an instance and to its feeds
  * `work_bytes`. Variables have no value until they are written, or for reports, reset. */
 MUST_CHECK Status instance_create(Stream *stream, const StateTable *table, int64_t work_bytes,
                                   Instance **instance);
+/* The same with the variables of `owner`, which outlives it and has them at the same offsets. It
+ * has its own reports and work space, and its set-up does not notice a write to the owner. */
+MUST_CHECK Status instance_create_beside(Instance *owner, Stream *stream, const StateTable *table,
+                                         int64_t work_bytes, Instance **instance);
 void instance_destroy(Instance *instance);
 
 /* The only ways to a variable from outside a step. Both wait for the device. A write makes each
  * routine fold and pack its weights afresh. */
 MUST_CHECK Status instance_write(Instance *instance, const Variable *variable, const void *values);
 MUST_CHECK Status instance_read(Instance *instance, const Variable *variable, void *values);
+
+/* Writes the first values of weights and optimizer variables, and drops the model's own copy. */
+MUST_CHECK Status instance_load(Instance *instance, Model *model, uint64_t seed);
 
 /* `model_export`, with the variables as they are now. */
 MUST_CHECK Status instance_export(Instance *instance, const Model *model, Archive **archive);
@@ -48,6 +55,8 @@ bool instance_is_within_step(const Instance *instance);
 /* No interrupt stops that step again. */
 void instance_insist_on_step(Instance *instance);
 
+/* Where a step leaves one of its outputs, in device memory. */
+const void *routine_output(const Routine *routine, int output);
 /* Queues a copy of the start of one of the last step's outputs. */
 MUST_CHECK Status routine_download(Routine *routine, int output, void *to, int64_t bytes);
 

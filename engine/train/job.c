@@ -273,8 +273,8 @@ done:
 
 /* Results */
 
-Names job_class_names(const Job *job) {
-    return model_data_options(job->model)->class_names;
+const Model *job_model(const Job *job) {
+    return job->model;
 }
 
 Status job_export(Job *job, Archive **archive) {

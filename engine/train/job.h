@@ -54,8 +54,7 @@ MUST_CHECK Status job_finish_step(Job *job);
 /* A finished fit's model. */
 MUST_CHECK Status job_export(Job *job, Archive **archive);
 
-/* Its model's, for as long as the job lasts. */
-Names job_class_names(const Job *job);
+const Model *job_model(const Job *job);
 
 /* A finished prediction's outputs, which the caller now owns, in `arena`. */
 Columns job_take_outputs(Job *job, Arena *arena);

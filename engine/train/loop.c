@@ -9,25 +9,6 @@
 #include "engine/data/file.h"
 #include "engine/train/stateful.h"
 
-static Status load_state(Job *job) {
-    Status status = OK;
-    int64_t largest = 1;
-    for (int i = 0; i < job->state.count; i++)
-        largest = max_i64(largest, variable_bytes(job->state.variables[i]));
-    void *values = malloc((size_t)largest);
-    TRY(allocated(values));
-    for (int i = 0; i < job->state.count; i++) {
-        const Variable *variable = job->state.variables[i];
-        if (variable->role != ROLE_WEIGHT && variable->role != ROLE_OPTIMIZER) continue;
-        TRY(model_load_variable(job->model, variable, job->options.seed, values));
-        TRY(instance_write(job->instance, variable, values));
-    }
-    model_drop_weights(job->model);
-done:
-    free(values);
-    return status;
-}
-
 static Status allocate_outputs(Job *job, Pass *pass) {
     Status status = OK;
     for (int i = 0; pass->outputs && i < pass->step.output_count; i++) {
@@ -102,7 +83,8 @@ static Status start(Job *job, const atomic_bool *interrupt) {
     warn_of_short_data(job);
 
     TRY(instance_create(job->stream, &job->state, job_work_bytes(job), &job->instance));
-    TRY(job->checkpoint ? checkpoint_load_weights(job) : load_state(job));
+    TRY(job->checkpoint ? checkpoint_load_weights(job)
+                        : instance_load(job->instance, job->model, o->seed));
     TRY(stateful_reset(&job->state, job->instance));
     FOR_ALL_PASSES (pass, job) {
         TRY(allocate_outputs(job, pass));

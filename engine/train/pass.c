@@ -21,23 +21,6 @@ static void variant_clear(Variant *variant, PlanCache *cache) {
     *variant = (Variant){0};
 }
 
-static Status keep_outputs(Pass *pass, Graph *g, int64_t size) {
-    pass->outputs = ARENA_NEW(&pass->arena, HostTensor, pass->step.output_count);
-    if (!pass->outputs) return status_out_of_memory();
-    for (int i = 0; i < pass->step.output_count; i++) {
-        const NamedValue *output = &pass->step.outputs[i];
-        Shape shape = value_shape(output->value);
-        if (shape.rank == 0 || shape.dims[0] != size)
-            return INVALID("output \"%s\" does not have a row for each row of the input: its shape "
-                           "is %s",
-                           output->name, shape_text(shape).text);
-        shape.dims[0] = pass->data.rows;
-        pass->outputs[i] = (HostTensor){output->name, value_dtype(output->value), shape, NULL};
-        graph_output(g, output->value);
-    }
-    return OK;
-}
-
 static Status lower_variant(Pass *pass, Variant *variant, Model *model, StateTable *state,
                             int64_t size) {
     Status status = OK;
@@ -58,7 +41,8 @@ static Status lower_variant(Pass *pass, Variant *variant, Model *model, StateTab
     for (int i = 0; i < pass->step.cuts.column_count; i++)
         pass->cut_row_bytes += shape_elements(value_shape(pass->step.cuts.columns[i])) / size * 4;
     graph_set_scope(g, "");
-    if (has_outputs(pass)) TRY(keep_outputs(pass, g, size));
+    if (has_outputs(pass))
+        TRY(step_keep_outputs(&pass->step, g, size, pass->data.rows, &pass->arena, &pass->outputs));
     feed_lower_advance(g, size);
     TRY(graph_take_status(g));
 done:
@@ -173,12 +157,8 @@ done:
 static Status read_reports(Pass *pass, Instance *instance) {
     const char *block;
     Status status = instance_read_reports(instance, &block);
+    if (!status) status = step_check_faults(&pass->step, block, 0);
     if (status) return status;
-    for (const Fault *f = pass->step.faults; f < pass->step.faults + pass->step.fault_count; f++) {
-        int32_t row;
-        memcpy(&row, block + f->row->offset, sizeof row);
-        if (row != INT32_MAX) return INVALID("row %d: %s", row, f->message);
-    }
     for (int i = 0; i < pass->step.report_count; i++) {
         const Report *report = &pass->step.reports[i];
         pass->logs[i].value = report->result(report, (const float *)(block + report->sums->offset));

@@ -62,8 +62,9 @@ static void close_prediction(void *context, Status outcome) {
     Prediction *prediction = context;
     Job *job = prediction->job;
     if (!outcome)
-        outcome = read_options_copy(&(ReadOptions){.class_names = job_class_names(job)},
-                                    &prediction->results, &prediction->names);
+        outcome = read_options_copy(
+            &(ReadOptions){.class_names = model_data_options(job_model(job))->class_names},
+            &prediction->results, &prediction->names);
     if (!outcome) prediction->outputs = job_take_outputs(job, &prediction->results);
     prediction->outcome = outcome;
     job_destroy(job);

@@ -1,0 +1,63 @@
+/* A model that stays on its device and answers queries, several in a batch. It keeps one copy of
+ * the weights, and a bucket for each of the last few batch sizes and kinds of rows.
+ *
+ * A Predictor and the queries in its list belong to one thread at a time, unless noted. */
+#ifndef ENGINE_SERVE_PREDICTOR_H
+#define ENGINE_SERVE_PREDICTOR_H
+
+#include <sys/queue.h>
+
+#include "engine/serve/bucket.h"
+
+typedef struct Predictor Predictor;
+
+/* It starts zeroed but for its first three fields, and its maker clears it. */
+typedef struct Query {
+    Dataset data;
+    int64_t batch_size;    /* the most rows to compute at a time; 0 for the default */
+    bool is_encoded;       /* its columns are a bucket's, as those of `predictor_samples` are */
+    atomic_bool abandoned; /* any thread may set this, and the query then ends early */
+
+    /* Once it has ended, it has failed, has been declined, or has its outputs. What is declined
+     * does not suit this predictor's memory, and a job can still do it. */
+    Status outcome;
+    bool declined;
+    Columns outputs;
+    bool stateful; /* rows depend on those of earlier batches */
+    Arena arena;
+
+    /* Private: */
+    TAILQ_ENTRY(Query) link;
+    int64_t done; /* rows */
+    bool admitted, alone;
+} Query;
+
+TAILQ_HEAD(Queries, Query);
+
+typedef struct {
+    Site site;
+    /* Whether `bytes` more of the device may be taken. A negative number gives them back. */
+    bool (*hold)(void *context, int64_t bytes);
+    void *context;
+} PredictorOptions;
+
+/* Takes `model` over, whatever the outcome. The weights are loaded with the first bucket. */
+MUST_CHECK Status predictor_create(const PredictorOptions *options, Model *model,
+                                   Predictor **predictor);
+void predictor_destroy(Predictor *predictor);
+bool predictor_is_loaded(const Predictor *predictor);
+
+/* Takes a turn for the first of `waiting`, along with others that can share its batch, and moves
+ * those that end to `ended`. Gives the threads that the batch takes, and has not computed it if
+ * they are more than `threads`. `rows` is how many it computed. */
+int predictor_step(Predictor *predictor, int threads, struct Queries *waiting,
+                   struct Queries *ended, int64_t *rows);
+
+/* Whether one step would end the query within `seconds`, on the host and with no other thread. */
+bool predictor_is_quick(Predictor *predictor, Query *query, double seconds);
+
+/* A batch of zeros for each bucket, with which to warm another predictor. Any thread may call. */
+MUST_CHECK Status predictor_samples(Predictor *predictor, Arena *arena, Columns **samples,
+                                    int *count);
+
+#endif
