@@ -1,4 +1,5 @@
 pkg_check_modules(sqlite REQUIRED IMPORTED_TARGET sqlite3)
+pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd)
 pkg_check_modules(libcrypto REQUIRED IMPORTED_TARGET libcrypto)
 
 # Reflection serves the API's descriptors, comments included, and reads them with protobuf-c.
@@ -20,4 +21,5 @@ file(GLOB sources CONFIGURE_DEPENDS *.c jobs/*.c monitor/*.c services/*.c store/
 add_executable(fitd ${sources} ${CMAKE_CURRENT_BINARY_DIR}/google/protobuf/descriptor.pb-c.c)
 target_include_directories(fitd SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(fitd PRIVATE
-  rpc engine selftest kernels_cpu kernels_cuda PkgConfig::sqlite PkgConfig::libcrypto)
+  rpc engine selftest kernels_cpu kernels_cuda PkgConfig::sqlite PkgConfig::libcrypto
+  PkgConfig::microhttpd)

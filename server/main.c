@@ -9,7 +9,7 @@
 #include "server/access/command.h"
 #include "server/address.h"
 #include "server/devices.h"
-#include "server/monitor/log.h"
+#include "server/monitor/exporter.h"
 #include "server/services/services.h"
 #include "server/store/partial.h"
 
@@ -35,7 +35,17 @@ static void allow_descriptors(void) {
     setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-static Status serve(const Flags *flags, const Host *host, const Logger *logger) {
+static void count_call(void *context, const RpcMethod *method, StatusCode code, double seconds) {
+    Metrics *metrics = ((const Services *)context)->metrics;
+    metrics_add(metrics, METRIC_CALLS, status_code_name(code), 1);
+    if (method) metrics_observe(metrics, METRIC_CALL_TIME, method->name, seconds);
+}
+
+static void measure(void *jobs) {
+    jobs_measure(jobs);
+}
+
+static Status serve(const Flags *flags, const Host *host, ServerLog *log, const Logger *logger) {
     /* Every thread inherits the mask, so only `wait_for_end` takes these signals. */
     sigset_t signals;
     sigemptyset(&signals);
@@ -50,15 +60,21 @@ static Status serve(const Flags *flags, const Host *host, const Logger *logger) 
     Devices devices = {0};
     Tokens *tokens = NULL;
     Rpc *rpc = NULL;
+    Exporter *exporter = NULL;
+    /* Scripts wait for the lines that name ports, so no log level hides them. */
+    const Logger always = server_log_announcer(log);
     int port = 0;
     Services services = {
         .flags = flags,
+        .devices = &devices,
+        .log = log,
         .limits = {.json_bytes = flags->max_json_size,
                    .weight_bytes = flags->max_weights_size,
                    .json_depth = (int)flags->max_json_depth,
                    .nodes = (int)flags->max_nodes},
     };
     if (flags->tokens) TRY(tokens_open(flags->tokens, logger, &tokens));
+    TRY(metrics_create(&services.metrics));
     TRY(health_create(&services.health));
     TRY(imports_create(&services.imports));
     TRY(devices_open(flags, logger, &devices));
@@ -73,14 +89,19 @@ static Status serve(const Flags *flags, const Host *host, const Logger *logger) 
         .limits = services.limits,
         .unfinished_limit = flags->max_jobs,
         .logger = logger,
+        .metrics = services.metrics,
     };
     TRY(jobs_create(&jobs, &services.jobs));
+    ExporterOptions exported = {flags->metrics_listen, services.metrics, measure, services.jobs,
+                                &always};
+    if (exported.address) TRY(exporter_create(&exported, &exporter));
     RpcOptions options = {
         .address = flags->listen,
         .tls = {flags->tls_cert, flags->tls_key, flags->tls_client_ca},
         .tokens = tokens,
         .methods = services_methods,
         .context = &services,
+        .ended = count_call,
         .message_bytes = flags->max_message_size,
         .calls = flags->max_calls,
         .logger = logger,
@@ -89,8 +110,6 @@ static Status serve(const Flags *flags, const Host *host, const Logger *logger) 
     TRY(jobs_restart(services.jobs));
     TRY(rpc_start(rpc));
     address_warn(flags, host, logger);
-    /* Scripts wait for this line, so no log level hides it. */
-    Logger always = stderr_logger(&(LogLevel){LOG_DEBUG});
     log_printf(&always, LOG_INFO, "fitd " FITD_VERSION " listening on %s:%d", host->text, port);
     status = wait_for_end(&signals, &devices, tokens);
     log_printf(logger, LOG_INFO, "stopping");
@@ -98,13 +117,16 @@ done:
     /* Whatever wakes calls stops first, so that their clients hear why they end. */
     health_stop(services.health);
     jobs_stop(services.jobs);
+    server_log_end(log);
     rpc_destroy(rpc);
+    exporter_destroy(exporter);
     jobs_destroy(services.jobs);
     store_close(services.store);
     devices_close(&devices);
     imports_destroy(services.imports);
     health_destroy(services.health);
     tokens_close(tokens);
+    metrics_destroy(services.metrics);
     return status;
 }
 
@@ -140,10 +162,13 @@ int main(int argc, char **argv) {
     shorten_spinning(argv);
     LogLevel level = LOG_DEBUG;
     while (strcmp(log_level_name(level), flags.log_level) != 0) level++;
-    Logger logger = stderr_logger(&level);
-    status = tests ? devices_selftest(&flags, &logger) : serve(&flags, &host, &logger);
-    if (!status) return EXIT_SUCCESS;
-    log_printf(&logger, LOG_ERROR, "%s", status_message(status));
+    ServerLog *log = server_log_create(level, strcmp(flags.log_format, "json") == 0);
+    if (!log) return EXIT_FAILURE;
+    const Logger logger = server_log_logger(log);
+    status = tests ? devices_selftest(&flags, &logger) : serve(&flags, &host, log, &logger);
+    if (status) log_printf(&logger, LOG_ERROR, "%s", status_message(status));
+    const int exit_status = status ? EXIT_FAILURE : EXIT_SUCCESS;
     status_free(status);
-    return EXIT_FAILURE;
+    server_log_destroy(log);
+    return exit_status;
 }

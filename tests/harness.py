@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import grpc
+from fitd.v1 import dataset_pb2_grpc, job_pb2_grpc, model_pb2_grpc, predict_pb2_grpc
 
 import fitd
-from fitd.v1 import dataset_pb2_grpc, job_pb2_grpc, model_pb2_grpc, predict_pb2_grpc
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = ROOT / os.environ.get("FITD_BUILD", "build") / "bin"
@@ -22,7 +22,7 @@ CUDA_SIM = BIN.parent / "unit" / "libfitd_cuda_sim.so"  # Built only where there
 # Only a test that asks for a GPU gets one, whatever the machine has.
 _DEFAULTS = {"FITD_DEVICE": "cpu", "UBSAN_OPTIONS": "print_stacktrace=1"}
 _PATIENCE_SECONDS = 60
-_LISTENING = re.compile(r"listening on (\S+:\d+)$", re.MULTILINE)
+_LISTENING = re.compile(r'listening on (\S+:\d+)("})?$', re.MULTILINE)
 # A helper process's report reaches the log, but not the server's exit status.
 _SANITIZER_REPORT = re.compile(r"ERROR: \w+Sanitizer|: runtime error: ")
 

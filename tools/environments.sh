@@ -111,6 +111,13 @@ use_pytorch() {
     export PYTORCH_PYTHON=$prefix/bin/python
 }
 
+# Exports $PROMTOOL, which checks metrics. Only Debian's package of Prometheus has it.
+use_promtool() {
+    export PROMTOOL=$cache/prometheus/usr/bin/promtool
+    command -v promtool >/dev/null && PROMTOOL=promtool && return
+    once "$cache/prometheus" unpack_debian prometheus "$cache/prometheus"
+}
+
 # Sets $fashion_mnist to a directory with the four files of Debian's dataset-fashion-mnist.
 use_fashion_mnist() {
     fashion_mnist=/usr/share/datasets/fashion-mnist

@@ -81,7 +81,7 @@ Status tensors_from_specs(Arena *arena, Fitd__V1__TensorSpec *const *specs, size
     return status;
 }
 
-static double seconds_of(const Google__Protobuf__Timestamp *time) {
+double seconds_of(const Google__Protobuf__Timestamp *time) {
     return time ? (double)time->seconds + time->nanos * 1e-9 : 0;
 }
 
@@ -127,7 +127,7 @@ static Status fill_dataset(Arena *arena, const void *message, void *result) {
 }
 
 /* These three give NULL when memory runs out. */
-static fitd_metric *metrics_of(Arena *arena, Fitd__V1__Metric *const *logs, size_t count) {
+fitd_metric *metrics_of(Arena *arena, Fitd__V1__Metric *const *logs, size_t count) {
     fitd_metric *metrics = ARENA_NEW(arena, fitd_metric, count);
     for (size_t i = 0; metrics && i < count; i++)
         metrics[i] = (fitd_metric){logs[i]->name, logs[i]->value};
@@ -169,6 +169,9 @@ static Status fill_job(Arena *arena, const void *message, void *result) {
         .create_time = seconds_of(from->create_time),
         .start_time = seconds_of(from->start_time),
         .end_time = seconds_of(from->end_time),
+        .recent_losses = from->recent_losses,
+        .recent_loss_count = from->n_recent_losses,
+        .remaining_seconds = from->remaining_seconds,
     };
     if (from->execution) {
         job->seed = from->execution->seed;

@@ -36,6 +36,10 @@ MUST_CHECK Status result_fetch_list(fitd_client *client, Method method, void *re
 /* For a reply that holds nothing. */
 MUST_CHECK Status result_ignore(fitd_client *client, Method method, const void *request);
 
+double seconds_of(const Google__Protobuf__Timestamp *time); /* 0 for NULL */
+/* NULL when memory runs out. */
+fitd_metric *metrics_of(Arena *arena, Fitd__V1__Metric *const *logs, size_t count);
+
 MUST_CHECK Status tensors_from_specs(Arena *arena, Fitd__V1__TensorSpec *const *specs, size_t count,
                                      const fitd_tensor **tensors);
 

@@ -1,5 +1,6 @@
+pkg_check_modules(jansson REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
 
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_executable(fitctl ${sources})
-target_link_libraries(fitctl PRIVATE fitd_client common output_file PkgConfig::libzip)
+target_link_libraries(fitctl PRIVATE fitd_client common output_file PkgConfig::jansson PkgConfig::libzip)

@@ -138,12 +138,17 @@ static void print_names(Session *session, const char *title, fitd_names names) {
     if (names.count) terminal_line(&session->terminal, stdout, "%-10s%s", title, line.text);
 }
 
+static int64_t row_width(const fitd_tensor *tensor) {
+    int64_t width = 1;
+    for (int i = 1; i < tensor->rank; i++) width *= tensor->shape[i];
+    return width;
+}
+
 /* The first values of a row, from tensors of float64. */
 static Text row_text(const fitd_tensor *tensors, size_t count, int64_t row, fitd_names classes) {
     Text text = {0};
     for (const fitd_tensor *t = tensors; t < tensors + count && row < t->shape[0]; t++) {
-        int64_t width = 1;
-        for (int i = 1; i < t->rank; i++) width *= t->shape[i];
+        const int64_t width = row_width(t);
         const double *values = (const double *)t->data + row * width;
         if (t > tensors) text_append(&text, " | ");
         for (int64_t i = 0; i < min_i64(width, SHOWN_VALUES); i++) {
@@ -156,7 +161,20 @@ static Text row_text(const fitd_tensor *tensors, size_t count, int64_t row, fitd
     return text;
 }
 
-static Status add_rows(Session *session, const fitd_dataset *dataset, Table *table) {
+/* For each tensor, all the values of that row. */
+static json_t *json_of_row(const fitd_tensor *tensors, size_t count, int64_t row) {
+    json_t *array = json_array();
+    for (const fitd_tensor *t = tensors; t < tensors + count && row < t->shape[0]; t++) {
+        const int64_t width = row_width(t);
+        json_t *values = json_array();
+        for (int64_t i = 0; i < width; i++)
+            values = json_with(values, json_of_number(((const double *)t->data)[row * width + i]));
+        array = json_with(array, values);
+    }
+    return array;
+}
+
+static Status add_rows(Session *session, const fitd_dataset *dataset, Table *table, json_t **rows) {
     const int64_t wanted = min_i64(session->limit ? session->limit : SHOWN_ROWS, dataset->rows);
     for (int64_t row = 0, count = 1; row < wanted && count > 0; row += count) {
         fitd_preview *page;
@@ -171,6 +189,11 @@ static Status add_rows(Session *session, const fitd_dataset *dataset, Table *tab
                 table_add(table, "%" PRId64, row + i);
             table_add(table, "%s", row_text(page->x, page->x_count, i, (fitd_names){0}).text);
             table_add(table, "%s", row_text(page->y, page->y_count, i, dataset->class_names).text);
+            if (!session->json) continue;
+            *rows = json_with(
+                *rows, json_pack("{so so ss*}", "x", json_of_row(page->x, page->x_count, i), "y",
+                                 json_of_row(page->y, page->y_count, i), "path",
+                                 (size_t)i < page->paths.count ? page->paths.items[i] : NULL));
         }
         fitd_free(page);
     }
@@ -183,6 +206,7 @@ Status command_preview(Session *session) {
     Terminal *terminal = &session->terminal;
     fitd_dataset *dataset = NULL;
     Table table = {0};
+    json_t *rows = json_array();
     TRY(data_resolve(session, session->operands[0], session->y, FOR_TRAINING, NULL, &dataset));
     terminal_line(terminal, stdout, "x:        %s",
                   tensors_text(dataset->x, dataset->x_count).text);
@@ -194,10 +218,13 @@ Status command_preview(Session *session) {
     print_names(session, "classes:", dataset->class_names);
     if (!names_file(session->operands[0])) report_skipped(session, dataset);
     for (int i = 0; i < COUNT_OF(columns); i++) table_add(&table, "%s", columns[i]);
-    TRY(add_rows(session, dataset, &table));
+    TRY(add_rows(session, dataset, &table, &rows));
+    terminal_json(terminal,
+                  json_pack("{so sO}", "dataset", json_of_dataset(dataset), "rows", rows));
     putchar('\n');
     TRY(table_print(&table, COUNT_OF(columns)));
 done:
+    json_decref(rows);
     arena_clear(&table.arena);
     fitd_free(dataset);
     return status;

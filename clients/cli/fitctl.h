@@ -2,6 +2,7 @@
 #ifndef CLIENTS_CLI_FITCTL_H
 #define CLIENTS_CLI_FITCTL_H
 
+#include "clients/cli/json.h"
 #include "clients/cli/terminal.h"
 
 /* One run of the program: its parsed command line, and its client. */
@@ -11,7 +12,7 @@ typedef struct {
     fitd_request request; /* the options that go to the server as they are */
     fitd_files files;     /* those that say how to read DATA */
     const char *server, *output, *y, *validation_data, *validation_y;
-    int64_t limit, detach, follow, help, version;
+    int64_t limit, detach, follow, level, json, help, version;
 
     fitd_client *client;
     Terminal terminal;
@@ -24,6 +25,8 @@ MUST_CHECK Status command_evaluate(Session *session);
 MUST_CHECK Status command_logs(Session *session);
 MUST_CHECK Status command_cancel(Session *session);
 MUST_CHECK Status command_jobs(Session *session);
+MUST_CHECK Status command_status(Session *session);
+MUST_CHECK Status command_health(Session *session);
 MUST_CHECK Status command_predict(Session *session);
 MUST_CHECK Status command_check(Session *session);
 MUST_CHECK Status command_upload(Session *session);
@@ -32,6 +35,9 @@ MUST_CHECK Status command_download(Session *session);
 MUST_CHECK Status command_delete(Session *session);
 MUST_CHECK Status command_models(Session *session);
 MUST_CHECK Status command_datasets(Session *session);
+
+/* `fitctl logs` without a job. */
+MUST_CHECK Status show_server_log(Session *session);
 
 /* Takes `error` over. */
 MUST_CHECK Status checked(fitd_error *error);

@@ -1,4 +1,4 @@
-/* Commands that start, follow, list and cancel jobs. */
+/* Commands that start, follow and cancel jobs. */
 #include <inttypes.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -14,12 +14,6 @@
 
 enum { RETRY_MICROSECONDS = 100000, LARGE_DATA_BYTES = 1 << 22 };
 
-static const char *state_name(fitd_job_state state) {
-    static const char *const names[] = {"unknown",   "queued", "running",
-                                        "succeeded", "failed", "cancelled"};
-    return names[(unsigned)state < COUNT_OF(names) ? state : 0];
-}
-
 typedef struct {
     Session *session;
     const fitd_job *job; /* as it was before the watch */
@@ -28,12 +22,22 @@ typedef struct {
     int64_t sequence;    /* of the last event shown */
 } Watch;
 
+/* For --level. */
+static fitd_log_level level_of(const fitd_event *event) {
+    if (event->kind == FITD_EVENT_LOG) return event->level;
+    return event->job && event->job->state == FITD_JOB_FAILED ? FITD_LOG_ERROR : FITD_LOG_INFO;
+}
+
 static void show_event(const Watch *watch, const fitd_event *event) {
     static const char *const levels[] = {"", "debug: ", "", "warning: ", "error: "};
     Terminal *terminal = &watch->session->terminal;
     const fitd_progress *progress = event->progress;
     bool fitting = watch->job->kind == FITD_JOB_FIT;
     Text stamp = {0}, title = {0};
+    if (level_of(event) < (watch->session->level ? watch->session->level : FITD_LOG_INFO)) return;
+    if (terminal->json && (watch->as_log || fitting) && event->kind != FITD_EVENT_BATCH &&
+        event->kind != FITD_EVENT_UNKNOWN)
+        terminal_json(terminal, json_of_event(event));
     if (watch->as_log) text_append(&stamp, "%s ", time_text(event->time).text);
     if (progress)
         text_append(&title, fitting ? "Epoch %.0f/%" PRId64 : "Evaluate",
@@ -41,7 +45,7 @@ static void show_event(const Watch *watch, const fitd_event *event) {
 
     if (event->kind == FITD_EVENT_STATE && watch->as_log) {
         const fitd_job *job = event->job;
-        terminal_line(terminal, stdout, "%sJob %s%s%s%s", stamp.text, state_name(job->state),
+        terminal_line(terminal, stdout, "%sJob %s%s%s%s", stamp.text, job_state_name(job->state),
                       *job->error_message ? ": " : "", job->error_message,
                       metrics_text(job->logs, fitting ? 0 : job->log_count).text);
     } else if (event->kind == FITD_EVENT_LOG) {
@@ -138,7 +142,8 @@ static Status follow(Session *session, const fitd_job *job, bool as_log, fitd_jo
     if (!status) status = checked(fitd_get_job(session->client, job->id, ended));
     if (status || (*ended)->state == FITD_JOB_SUCCEEDED) return status;
     if ((*ended)->state != FITD_JOB_FAILED)
-        return status_new(STATUS_ABORTED, "job %s was %s", job->id, state_name((*ended)->state));
+        return status_new(STATUS_ABORTED, "job %s was %s", job->id,
+                          job_state_name((*ended)->state));
     return status_new(STATUS_ABORTED, "job %s failed: %s", job->id, (*ended)->error_message);
 }
 
@@ -184,6 +189,7 @@ static Status submit(Session *session, fitd_job_kind kind, fitd_job **job) {
     const bool fitting = kind == FITD_JOB_FIT;
     const char *name = session->operands[1];
     fitd_dataset *data = NULL, *validation = NULL;
+    bool sent = false;
     TRY(output_check(session));
     TRY(data_check(name, session->y));
     TRY(check_validation(session));
@@ -194,11 +200,18 @@ static Status submit(Session *session, fitd_job_kind kind, fitd_job **job) {
     if (fitting) TRY(resolve_validation(session, data, &validation));
     session->request.dataset_id = data->id;
     session->request.validation_dataset_id = validation ? validation->id : NULL;
+    sent = !is_interrupted();
     TRY(checked(fitd_submit_job(session->client, kind, &session->request, job)));
+    if (session->detach) terminal_json(&session->terminal, json_of_job(*job));
     if (fitting || session->detach)
         terminal_line(&session->terminal, stdout, "%s%s", session->detach ? "" : "Job ",
                       (*job)->id);
 done:
+    if (status && is_interrupted() && sent)
+        terminal_line(&session->terminal, stderr, "The job may have started; see `fitctl%s jobs`.",
+                      server_flag_text(session).text);
+    if (status && is_interrupted() && !sent)
+        terminal_line(&session->terminal, stderr, "No job was started.");
     fitd_free(data);
     fitd_free(validation);
     return status;
@@ -217,6 +230,7 @@ Status command_fit(Session *session) {
         terminal_line(&session->terminal, stderr, "The trained model is on the server.");
         hint_download(session, job->id);
     }
+    if (!status) terminal_json(&session->terminal, json_of_job(ended));
 done:
     fitd_free(job);
     fitd_free(ended);
@@ -232,6 +246,7 @@ Status command_evaluate(Session *session) {
     for (size_t i = 0; i < ended->log_count; i++)
         terminal_line(&session->terminal, stdout, "%s: %.7g", ended->logs[i].name,
                       ended->logs[i].value);
+    terminal_json(&session->terminal, json_of_job(ended));
 done:
     fitd_free(job);
     fitd_free(ended);
@@ -241,6 +256,7 @@ done:
 Status command_logs(Session *session) {
     Status status = OK;
     fitd_job *job = NULL, *ended = NULL;
+    if (!session->operand_count) return show_server_log(session);
     TRY(checked(fitd_get_job(session->client, session->operands[0], &job)));
     TRY(session->follow ? follow(session, job, true, &ended)
                         : show_events(&(Watch){session, job, .as_log = true}));
@@ -261,7 +277,9 @@ static Status cancel(Session *session, const char *id) {
         TRY(checked(fitd_get_job(session->client, id, &job)));
     }
     terminal_line(&session->terminal, stdout, "Job %s %s %s", id,
-                  job->state == FITD_JOB_CANCELLED ? "is" : "had already", state_name(job->state));
+                  job->state == FITD_JOB_CANCELLED ? "is" : "had already",
+                  job_state_name(job->state));
+    terminal_json(&session->terminal, json_of_job(job));
 done:
     fitd_free(job);
     return status;
@@ -272,38 +290,4 @@ Status command_cancel(Session *session) {
     for (int i = 0; i < session->operand_count && !status; i++)
         status = cancel(session, session->operands[i]);
     return status;
-}
-
-Status command_jobs(Session *session) {
-    static const char *const columns[] = {"ID",    "CREATED", "KIND", "STATE",
-                                          "EPOCH", "MODEL",   "LOSS"};
-    fitd_job_list *list;
-    Status status = checked(fitd_list_jobs(session->client, (size_t)session->limit, &list));
-    if (status) return status;
-    Table table = {0};
-    for (int i = 0; i < COUNT_OF(columns); i++) table_add(&table, "%s", columns[i]);
-    for (size_t i = 0; i < list->count; i++) {
-        const fitd_job *job = list->items[i];
-        bool fitting = job->kind == FITD_JOB_FIT;
-        Text epoch = {0};
-        if (fitting && job->progress)
-            text_append(&epoch, "%.0f/%" PRId64, (double)job->progress->epoch + 1,
-                        job->progress->epochs);
-        Text loss = {0};
-        for (size_t k = 0; k < job->log_count; k++)
-            if (strcmp(job->logs[k].name, "loss") == 0)
-                text_append(&loss, "%.4g", job->logs[k].value);
-        table_add(&table, "%s", job->id);
-        table_add(&table, "%s", time_text(job->create_time).text);
-        table_add(&table, "%s",
-                  fitting                          ? "fit"
-                  : job->kind == FITD_JOB_EVALUATE ? "evaluate"
-                                                   : "other");
-        table_add(&table, "%s", state_name(job->state));
-        table_add(&table, "%s", epoch.text);
-        table_add(&table, "%s", job->model_name);
-        table_add(&table, "%s", loss.text);
-    }
-    fitd_free(list);
-    return table_print(&table, COUNT_OF(columns));
 }

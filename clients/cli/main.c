@@ -58,8 +58,11 @@ static const Command commands[] = {
      "--limit 10"},
     {"datasets", "", 0, 0, LISTING, command_datasets, "List stored datasets, newest first.",
      "--limit 10"},
-    {"logs", "JOB", 1, 1, FOLLOWING, command_logs, "Show what a job has done so far.",
-     "-f \"$job\""},
+    {"logs", "[JOB]", 0, 1, FOLLOWING, command_logs,
+     "Show what a job has done so far, or the server's own log.", "-f \"$job\""},
+    {"status", "", 0, 0, 0, command_status, "Show the server's resources and load.", "--json"},
+    {"health", "", 0, 0, 0, command_health, "Succeed if the server is serving. It needs no token.",
+     "--server 127.0.0.1:50051"},
     {"cancel", "JOB...", 1, ANY_NUMBER, 0, command_cancel, "Stop jobs.", "\"$job\""},
     {"delete", "ID...", 1, ANY_NUMBER, 0, command_delete,
      "Delete finished jobs, models and datasets.", "\"$job\" \"$dataset\""},
@@ -161,6 +164,14 @@ static Status parse_class_weight(Session *session, const char *value, void *fiel
     return OK;
 }
 
+static Status parse_level(Session *session, const char *value, void *field) {
+    (void)session;
+    int64_t *level = field;
+    for (*level = FITD_LOG_DEBUG; *level <= FITD_LOG_ERROR; ++*level)
+        if (strcmp(value, level_name((fitd_log_level)*level)) == 0) return OK;
+    return INVALID("\"%s\" is not debug, info, warning or error", value);
+}
+
 /* One number is both the height and the width. */
 static Status parse_image_size(Session *session, const char *value, void *field) {
     char *rest = arena_printf(&session->arena, "%s", value);
@@ -260,9 +271,12 @@ static const Option options[] = {
     {"--detach", NULL, NULL, RUNNING, parse_flag, AT(detach), "print the job's id and return"},
     {"--follow", "-f", NULL, FOLLOWING, parse_flag, AT(follow),
      "stay to the end, and fail if the job does"},
+    {"--level", NULL, "debug|info|warning|error", FOLLOWING, parse_level, AT(level),
+     "show nothing less important (info)"},
     {"--limit", NULL, "N", LISTING, parse_count, AT(limit), "list only the newest"},
     {"--server", NULL, "HOST:PORT", GLOBAL, parse_text, AT(server),
      "$FITD_SERVER, or else 127.0.0.1:50051"},
+    {"--json", NULL, NULL, GLOBAL, parse_flag, AT(json), "print JSON, one value on each line"},
     {"--help", "-h", NULL, GLOBAL, parse_flag, AT(help), "show this help"},
     {"--version", NULL, NULL, GLOBAL, parse_flag, AT(version), "show the version"},
 };
@@ -402,17 +416,24 @@ int main(int argc, char **argv) {
     const Command *command = NULL;
     Status status = parse(&session, argc, argv + (argc > 0), &command);
     int failure = status ? EXIT_USAGE : EXIT_FAILURE;
-    if (!status && session.version)
+    if (!status && session.json && !session.help) status = terminal_use_json(&session.terminal);
+    if (!status && session.version) {
         printf("fitctl %s\n", fitd_version());
-    else if (!status && session.help)
+        terminal_json(&session.terminal, json_pack("{ss}", "version", fitd_version()));
+    } else if (!status && session.help) {
         print_help(&session, command);
-    else if (!status)
+    } else if (!status) {
         status = run(&session, command);
-    if (!status && (fflush(stdout) != 0 || ferror(stdout)))
+    }
+    if (!status && terminal_has_failed(&session.terminal))
         status = status_new(STATUS_INTERNAL, "cannot write to standard output");
 
-    if (status && !caught_signal)
+    if (status && !caught_signal) {
         terminal_line(&session.terminal, stderr, "fitctl: %s", status_message(status));
+        terminal_json(&session.terminal, json_pack("{s{ss so}}", "error", "code",
+                                                   status_code_name(status_code(status)), "message",
+                                                   json_of_text(status_message(status))));
+    }
     if (failure == EXIT_USAGE)
         fprintf(stderr, "See `fitctl %s%s--help`.\n", command ? command->name : "",
                 command ? " " : "");

@@ -25,6 +25,7 @@ typedef struct {
     size_t class_count;
     fitd_preview *paths; /* of the rows from `paths_from` on */
     int64_t paths_from;
+    json_t *values; /* of the row that is being printed, with --json */
     double began;
     Status failure;
 } Gathering;
@@ -82,7 +83,7 @@ static bool receive(void *context, const fitd_chunk *chunk) {
 }
 
 /* Ends a row's line, with its class and its file after a # if it has either. */
-static Status print_note(Gathering *g, int64_t row, const char *class_name) {
+static Status print_note(Gathering *g, const Output *output, int64_t row, const char *class_name) {
     Session *session = g->session;
     if (!g->paths ||
         (g->paths->paths.count && row - g->paths_from == (int64_t)g->paths->paths.count) ||
@@ -96,6 +97,12 @@ static Status print_note(Gathering *g, int64_t row, const char *class_name) {
     const char *path = g->paths->paths.count ? g->paths->paths.items[row - g->paths_from] : "";
     terminal_line(&session->terminal, stdout, "%s%s%s%s", *class_name || *path ? "  # " : "",
                   class_name, *class_name && *path ? "  " : "", path);
+    if (!session->json) return OK;
+    terminal_json(&session->terminal,
+                  json_pack("{sI sI sO ss* ss*}", "output", (json_int_t)(output - g->outputs),
+                            "row", (json_int_t)row, "values", g->values, "class",
+                            *class_name ? class_name : NULL, "path", *path ? path : NULL));
+    json_array_clear(g->values);
     return OK;
 }
 
@@ -122,7 +129,11 @@ static Status print_output(Gathering *gathering, const Output *output) {
     for (int64_t i = 0, best = 0; found && fread(&value, sizeof value, 1, output->file) == 1; i++) {
         const int64_t column = i % output->row_elements;
         if (column) putchar(' ');
-        if (dtype == FITD_FLOAT32)
+        if (gathering->session->json)
+            gathering->values =
+                json_with(gathering->values, dtype == FITD_FLOAT32 ? json_of_number(value.real)
+                                                                   : json_integer(value.whole));
+        else if (dtype == FITD_FLOAT32)
             printf("%.7g", value.real);
         else
             printf("%" PRId32, value.whole);
@@ -131,7 +142,7 @@ static Status print_output(Gathering *gathering, const Output *output) {
             best = column;
         }
         if (column + 1 == output->row_elements)
-            TRY(print_note(gathering, i / output->row_elements,
+            TRY(print_note(gathering, output, i / output->row_elements,
                            class_of(gathering, output, best, score)));
     }
     if (!feof(output->file)) TRY(status_from_errno("cannot read a temporary file"));
@@ -172,6 +183,10 @@ static Status deliver(Gathering *gathering) {
     for (size_t i = 0; i < gathering->count; i++) {
         Text description = tensors_text(&gathering->outputs[i].tensor, 1);
         if (path) terminal_line(terminal, stdout, "Saved %s in %s", description.text, path);
+        if (path)
+            terminal_json(terminal, json_pack("{sI so so}", "output", (json_int_t)i, "saved",
+                                              json_of_text(path), "tensor",
+                                              json_of_tensor(&gathering->outputs[i].tensor)));
         if (!path && gathering->count > 1)
             terminal_line(terminal, stdout, "# %s", description.text);
         if (!path) TRY(print_output(gathering, &gathering->outputs[i]));
@@ -183,7 +198,7 @@ done:
 Status command_predict(Session *session) {
     Status status = OK;
     fitd_dataset *data = NULL;
-    Gathering gathering = {.session = session};
+    Gathering gathering = {.session = session, .values = json_array()};
     const char *path = session->output;
     if (path && !ends_with(path, ".npy") && !ends_with(path, ".npz"))
         TRY(INVALID("the output's name must end in .npy or .npz"));
@@ -209,6 +224,7 @@ done:
         if (file && file != gathering.npy.stream) fclose(file);
     }
     output_file_close(&gathering.npy);
+    json_decref(gathering.values);
     fitd_free(gathering.paths);
     fitd_free(data);
     return status;

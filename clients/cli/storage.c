@@ -44,6 +44,7 @@ static Status upload_model(Session *session, const char *path, uint32_t flags, c
         return status_context(status, "%s", path);
     if (status) return status;
     *id = arena_printf(&session->arena, "%s", model->id);
+    if (!(flags & FITD_TEMPORARY)) terminal_json(&session->terminal, json_of_model(model));
     fitd_free(model);
     return allocated(*id);
 }
@@ -63,6 +64,18 @@ done:
     return status;
 }
 
+static json_t *json_of_report(const fitd_report *report) {
+    json_t *problems = json_array();
+    for (size_t i = 0; i < report->problem_count; i++) {
+        const fitd_problem *problem = report->problems[i];
+        problems = json_with(problems, json_pack("{ss ss ss}", "layer", problem->layer, "field",
+                                                 problem->field, "message", problem->message));
+    }
+    return json_pack("{so so so}", "problems", problems, "inputs",
+                     json_of_tensors(report->inputs, report->input_count), "outputs",
+                     json_of_tensors(report->outputs, report->output_count));
+}
+
 Status model_check(Session *session, fitd_report **kept) {
     Status status = OK;
     const fitd_request *all = &session->request;
@@ -71,6 +84,7 @@ Status model_check(Session *session, fitd_report **kept) {
                      .optimizer = all->optimizer, .loss = all->loss, .metrics = all->metrics);
     fitd_report *report = NULL;
     TRY(checked(fitd_check_model(session->client, &request, &report)));
+    if (kept) terminal_json(&session->terminal, json_of_report(report));
     for (size_t i = 0; i < report->problem_count; i++) {
         const fitd_problem *problem = report->problems[i];
         Text place = {0};
@@ -120,10 +134,12 @@ Status command_upload(Session *session) {
     }
     TRY(data_resolve(session, path, session->y, FOR_KEEPING, NULL, &data));
     terminal_line(&session->terminal, stdout, "%s", data->id);
+    terminal_json(&session->terminal, json_of_dataset(data));
     if (!data_has_test_part(data) || session->files.subset || !names_file(path)) goto done;
     TRY(data_resolve(session, path, NULL, FOR_KEEPING, data, &testing));
     terminal_line(&session->terminal, stderr, "x_test of %s:", path);
     terminal_line(&session->terminal, stdout, "%s", testing->id);
+    terminal_json(&session->terminal, json_of_dataset(testing));
 done:
     fitd_free(data);
     fitd_free(testing);
@@ -169,7 +185,10 @@ Status command_download(Session *session) {
     if (job && !*job->result_model_id)
         TRY(status_new(STATUS_FAILED_PRECONDITION, "job %s has no trained model%s", id,
                        job->finished ? "" : " yet"));
-    TRY(model_download(session, job ? job->result_model_id : id));
+    if (job) id = job->result_model_id;
+    TRY(model_download(session, id));
+    terminal_json(&session->terminal,
+                  json_pack("{ss so}", "model_id", id, "saved", json_of_text(session->output)));
 done:
     fitd_free(job);
     return status;
@@ -185,6 +204,8 @@ Status command_delete(Session *session) {
             TRY(status_new(STATUS_NOT_FOUND, "there is no job, model or dataset \"%s\"", id));
         TRY(checked(kinds[kind].remove(session->client, id)));
         terminal_line(&session->terminal, stdout, "Deleted %s %s", kinds[kind].name, id);
+        terminal_json(&session->terminal,
+                      json_pack("{ss ss}", "deleted", kinds[kind].name, "id", id));
     }
 done:
     return status;
@@ -196,15 +217,18 @@ Status command_models(Session *session) {
     Status status = checked(fitd_list_models(session->client, (size_t)session->limit, &list));
     if (status) return status;
     Table table = {0};
+    json_t *array = json_array();
     for (int i = 0; i < COUNT_OF(columns); i++) table_add(&table, "%s", columns[i]);
     for (size_t i = 0; i < list->count; i++) {
         const fitd_model *model = list->items[i];
+        array = json_with(array, json_of_model(model));
         table_add(&table, "%s", model->id);
         table_add(&table, "%s", time_text(model->create_time).text);
         table_add(&table, "%s", size_text(model->size_bytes).text);
         table_add(&table, "%s", model->name);
     }
     fitd_free(list);
+    terminal_json(&session->terminal, array);
     return table_print(&table, COUNT_OF(columns));
 }
 
@@ -214,9 +238,11 @@ Status command_datasets(Session *session) {
     Status status = checked(fitd_list_datasets(session->client, (size_t)session->limit, &list));
     if (status) return status;
     Table table = {0};
+    json_t *array = json_array();
     for (int i = 0; i < COUNT_OF(columns); i++) table_add(&table, "%s", columns[i]);
     for (size_t i = 0; i < list->count; i++) {
         const fitd_dataset *dataset = list->items[i];
+        array = json_with(array, json_of_dataset(dataset));
         table_add(&table, "%s", dataset->id);
         table_add(&table, "%s", time_text(dataset->create_time).text);
         table_add(&table, "%s", size_text(dataset->size_bytes).text);
@@ -224,5 +250,6 @@ Status command_datasets(Session *session) {
         table_add(&table, "%s", tensors_text(dataset->y, dataset->y_count).text);
     }
     fitd_free(list);
+    terminal_json(&session->terminal, array);
     return table_print(&table, COUNT_OF(columns));
 }

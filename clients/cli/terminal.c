@@ -1,5 +1,6 @@
 #include "clients/cli/terminal.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <langinfo.h>
 #include <locale.h>
@@ -32,6 +33,28 @@ Terminal terminal_detect(void) {
     return (Terminal){.live = isatty(STDOUT_FILENO) && !(kind && strcmp(kind, "dumb") == 0),
                       .unicode = strcmp(nl_langinfo(CODESET), "UTF-8") == 0,
                       .shown_at = seconds_now()};
+}
+
+Status terminal_use_json(Terminal *terminal) {
+    const int kept = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
+    terminal->json = kept < 0 ? NULL : fdopen(kept, "w");
+    terminal->live = false;
+    if (terminal->json && freopen("/dev/null", "w", stdout)) return OK;
+    return status_from_errno("cannot write to standard output");
+}
+
+void terminal_json(Terminal *terminal, json_t *value) {
+    if (terminal->json && json_dumpf(value, terminal->json, JSON_ENSURE_ASCII) == 0)
+        fputc('\n', terminal->json);
+    else if (terminal->json)
+        terminal->lost_json = true;
+    if (terminal->json) fflush(terminal->json);
+    json_decref(value);
+}
+
+bool terminal_has_failed(const Terminal *terminal) {
+    if (terminal->json) return terminal->lost_json || ferror(terminal->json);
+    return fflush(stdout) != 0 || ferror(stdout);
 }
 
 /* Marks that change the direction of text count as printable, but can disguise it. */

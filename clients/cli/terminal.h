@@ -4,6 +4,7 @@
 #define CLIENTS_CLI_TERMINAL_H
 
 #include <fitd.h>
+#include <jansson.h>
 #include <stdio.h>
 
 #include "common/arena.h"
@@ -13,9 +14,19 @@ typedef struct {
     bool unicode;    /* it shows UTF-8 */
     bool bar_shown;  /* on the current line */
     double shown_at; /* when progress was last shown */
+    FILE *json;      /* where JSON goes, with --json */
+    bool lost_json;  /* a value could not be made */
 } Terminal;
 
 Terminal terminal_detect(void);
+
+/* A command writes its results twice: as text on stdout, and through `terminal_json`. Only one of
+ * the two comes out, which is the JSON after this call. */
+MUST_CHECK Status terminal_use_json(Terminal *terminal);
+/* Prints a value on one line, and takes it over. json.h makes the common ones. */
+void terminal_json(Terminal *terminal, json_t *value);
+/* Whether any output has been lost. */
+bool terminal_has_failed(const Terminal *terminal);
 
 /* A line on standard output or error, in place of the bar. Further lines in it are indented. */
 void terminal_line(Terminal *terminal, FILE *stream, const char *format, ...) PRINTF_LIKE(3, 4);

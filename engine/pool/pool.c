@@ -422,7 +422,10 @@ void pool_set_reclaim(Pool *pool, bool (*reclaim)(void *context), void *context)
 }
 
 PoolStats pool_stats(Pool *pool) {
-    return (PoolStats){pool->cores, pool->worker_count, pool->memory_limit,
+    pthread_mutex_lock(&pool->lock);
+    const int64_t used = pool->used_bytes;
+    pthread_mutex_unlock(&pool->lock);
+    return (PoolStats){pool->cores, pool->worker_count, pool->memory_limit, used,
                        plan_cache_compiles(pool->cache)};
 }
 

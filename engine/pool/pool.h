@@ -60,7 +60,7 @@ void pool_set_reclaim(Pool *pool, bool (*reclaim)(void *context), void *context)
 
 typedef struct {
     int cores, workers;
-    int64_t memory_limit;
+    int64_t memory_limit, memory_used;
     int64_t compiles; /* plans compiled since the start */
 } PoolStats;
 PoolStats pool_stats(Pool *pool);

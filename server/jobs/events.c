@@ -12,6 +12,8 @@ Status run_record(Run *run, const Fitd__V1__Event *event, JobChange change) {
     change.owner = run->owner;
     change.event = event;
     Status status = store_job_change(run->jobs->options.store, &change);
+    if (!status && event->kind_case == FITD__V1__EVENT__KIND_STATE)
+        run_measure_state(run, event->state->job);
     if (!status) journal_announce(run->journal, event);
     return status;
 }
@@ -58,7 +60,8 @@ void run_log(void *run, LogLevel level, const char *line) {
 }
 
 static void on_batch(void *context, const Progress *progress) {
-    const Run *run = context;
+    Run *run = context;
+    run_measure_batch(run, progress);
     journal_batch(run->journal, progress);
 }
 
@@ -82,7 +85,10 @@ static void on_started(void *context, const JobOptions *options, const Device *d
     info->state = FITD__V1__JOB_STATE__JOB_STATE_RUNNING;
     info->execution = &execution;
     info->device = (char *)device->name;
-    if (!info->start_time) info->start_time = &now;
+    if (!info->start_time) {
+        info->start_time = &now;
+        run_measure_first_start(run, info);
+    }
     TRY(run_record_state(run, info, change));
 done:
     arena_clear(&arena);
@@ -129,6 +135,7 @@ static void on_epoch(void *context, const Progress *progress) {
     TRY(run_load_info(run, &arena, &info));
     info->logs = epoch.logs;
     info->n_logs = epoch.n_logs;
+    TRY(job_info_add_epoch(info, progress, &arena));
     TRY(run_record(run, &event, (JobChange){.info = info}));
 done:
     arena_clear(&arena);

@@ -344,6 +344,7 @@ Status jobs_add_progress(Jobs *jobs, Fitd__V1__Job *job, Arena *arena) {
     if (job->state != FITD__V1__JOB_STATE__JOB_STATE_RUNNING) return OK;
     Journal *journal = jobs_journal(jobs, job->id);
     Status status = journal ? journal_progress(journal, arena, &job->progress) : OK;
+    job_info_estimate(job);
     journal_release(journal);
     return status;
 }

@@ -7,6 +7,7 @@
 #include "engine/pool/pool.h"
 #include "server/jobs/journal.h"
 #include "server/jobs/recipe.h"
+#include "server/monitor/metrics.h"
 
 typedef struct Jobs Jobs;
 
@@ -16,6 +17,7 @@ typedef struct {
     ModelLimits limits;
     int64_t unfinished_limit;
     const Logger *logger;
+    Metrics *metrics;
 } JobsOptions;
 
 MUST_CHECK Status jobs_create(const JobsOptions *options, Jobs **jobs);
@@ -40,6 +42,9 @@ void jobs_count_answerer(Jobs *jobs, const char *id, int change);
 Journal *jobs_journal(Jobs *jobs, const char *id);
 /* Brings a stored job's `progress` up to date. */
 MUST_CHECK Status jobs_add_progress(Jobs *jobs, Fitd__V1__Job *job, Arena *arena);
+
+/* Brings the gauges of jobs and of the pool up to date. */
+void jobs_measure(Jobs *jobs);
 
 /* `pool_submit` and `pool_cancel`, for work that is not stored. They are safe after `jobs_stop`. */
 MUST_CHECK Status jobs_pool_submit(Jobs *jobs, const PoolRequest *request, uint64_t *ticket);

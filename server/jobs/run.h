@@ -21,10 +21,18 @@ typedef struct {
     Arena arena;
 } Client;
 
+/* What the metrics last heard of a job. */
+typedef struct {
+    _Atomic Fitd__V1__JobState state;
+    int64_t epoch, batches;
+    double seconds;
+} Measured;
+
 /* An unfinished job. Whoever queues it makes its first events, and the pool's workers the rest. */
 typedef struct Run {
     Jobs *jobs;
     Journal *journal;
+    Measured measured;
     char id[17];
     int64_t epochs; /* that have their event */
 
@@ -77,6 +85,15 @@ MUST_CHECK Status run_add_model(const Run *run, Draft *draft, const char *role, 
 static inline Fitd__V1__Hook hook_to_message(Hook hook) {
     return (Fitd__V1__Hook)(FITD__V1__HOOK__HOOK_EPOCH_BEGIN + hook - HOOK_EPOCH_BEGIN);
 }
+
+/* measure.c */
+
+void run_measure_state(Run *run, const Fitd__V1__Job *info);
+void run_measure_first_start(const Run *run, const Fitd__V1__Job *info);
+void run_measure_batch(Run *run, const Progress *progress);
+MUST_CHECK Status job_info_add_epoch(Fitd__V1__Job *info, const Progress *progress, Arena *arena);
+/* Sets `remaining_seconds`. */
+void job_info_estimate(Fitd__V1__Job *info);
 
 /* client.c: a listener's `ask` and `hear`, whose context is the Run. */
 

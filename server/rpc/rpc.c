@@ -15,6 +15,7 @@
 #include <time.h>
 
 #include "common/checked.h"
+#include "common/clock.h"
 #include "server/rpc/caller.h"
 #include "server/rpc/tls.h"
 
@@ -42,6 +43,7 @@ struct RpcCall {
     const RpcMethod *method; /* NULL for a call that is refused */
     Caller caller;
     int64_t *counted; /* the number of open calls that it is among, if any */
+    double began;
 
     /* Under the lock: */
     STAILQ_ENTRY(RpcCall) link;
@@ -215,6 +217,7 @@ static Status admit(RpcCall *call) {
 
 static Status step_start(RpcCall *call) {
     call->started = true;
+    call->began = clock_seconds();
     grpc_op op = {GRPC_OP_RECV_CLOSE_ON_SERVER, .data.recv_close_on_server = {&call->cancelled}};
     start_batch(call, OP_CLOSE, &op, 1);
     Status status = admit(call);
@@ -258,7 +261,9 @@ static Status step_receive(RpcCall *call) {
     return OK;
 }
 
-static void release(RpcCall *call) {
+static void release(RpcCall *call, StatusCode code) {
+    const RpcOptions *options = &call->rpc->options;
+    options->ended(options->context, call->method, code, clock_seconds() - call->began);
     call->released = true;
     if (call->method && call->method->handler->release) call->method->handler->release(call);
     if (!call->finished) grpc_call_cancel(call->core, NULL); /* completes what is in flight */
@@ -293,11 +298,11 @@ static void run(RpcCall *call) {
             if (!status) status = step(call);
             /* A client that hears of a failure finds nothing of the call left behind. */
             if (status) call->finished = true;
-            if (call->finished) release(call);
+            if (call->finished) release(call, status_code(status));
             flush(call, status);
             status_free(status);
         } else {
-            release(call);
+            release(call, STATUS_CANCELLED);
         }
         arena_clear(&call->scratch);
         pthread_mutex_lock(lock);

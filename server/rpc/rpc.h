@@ -62,6 +62,8 @@ typedef struct {
     void *context;
     int64_t message_bytes, calls; /* limits */
     const Logger *logger;
+    /* Hears of each call that has ended, from any thread. `method` is NULL if it was refused. */
+    void (*ended)(void *context, const RpcMethod *method, StatusCode code, double seconds);
 } RpcOptions;
 
 /* Takes the port, and tells which it is. */

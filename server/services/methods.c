@@ -1,4 +1,5 @@
 #include <fitd/v1/predict.pb-c.h>
+#include <fitd/v1/server.pb-c.h>
 #include <grpc/health/v1/health.pb-c.h>
 #include <grpc/reflection/v1/reflection.pb-c.h>
 
@@ -36,6 +37,9 @@ const RpcMethod services_methods[] = {
 
     FITD(PredictionService, Predict, RPC_UNARY, PREDICT, predict),
     FITD(PredictionService, StreamPredictions, RPC_SERVER_STREAMS, PREDICT, stream_predictions),
+
+    FITD(ServerService, GetStatus, RPC_UNARY, TRAIN, get_status),
+    FITD(ServerService, WatchLog, RPC_SERVER_STREAMS, ADMIN, watch_log),
 
     {"grpc.health.v1.Health", "Check", RPC_UNARY, ACCESS_NONE,
      &grpc__health__v1__health_check_request__descriptor, &rpc_health_check},

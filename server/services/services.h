@@ -2,8 +2,9 @@
 #ifndef SERVER_SERVICES_SERVICES_H
 #define SERVER_SERVICES_SERVICES_H
 
-#include "server/flags.h"
+#include "server/devices.h"
 #include "server/jobs/jobs.h"
+#include "server/monitor/log.h"
 #include "server/rpc/rpc.h"
 
 typedef struct Health Health;
@@ -13,6 +14,9 @@ typedef struct Imports Imports;
 typedef struct {
     const Flags *flags;
     ModelLimits limits;
+    const Devices *devices;
+    Metrics *metrics;
+    ServerLog *log;
     Store *store;
     Jobs *jobs;
     Health *health;
@@ -32,6 +36,7 @@ extern const RpcHandler rpc_upload_model, rpc_download_model, rpc_check_model, r
 extern const RpcHandler rpc_fit, rpc_evaluate, rpc_submit_job, rpc_watch_job, rpc_answer_call,
     rpc_get_job, rpc_list_jobs, rpc_cancel_job, rpc_delete_job;
 extern const RpcHandler rpc_predict, rpc_stream_predictions;
+extern const RpcHandler rpc_get_status, rpc_watch_log;
 extern const RpcHandler rpc_health_check, rpc_health_watch, rpc_reflection;
 
 /* The uploads whose files are being parsed, and those that wait for their turn. */

@@ -39,6 +39,8 @@ LEAST = {
     "fitd.v1.ModelService/UploadModel": "train",
     "fitd.v1.PredictionService/Predict": "predict",
     "fitd.v1.PredictionService/StreamPredictions": "predict",
+    "fitd.v1.ServerService/GetStatus": "train",
+    "fitd.v1.ServerService/WatchLog": "admin",
 }
 RANKS = [None, "predict", "train", "admin"]
 

@@ -262,7 +262,7 @@ def test_ids_listing_and_deleting(fitctl):
     assert re.search(r"Job queued.*Job running.*Epoch 1/2.*Epoch 2/2.*Job succeeded", log, re.S)
     assert fitctl("logs", job) == log
     _, row = fitctl("jobs", "--limit", 1).splitlines()
-    assert re.match(rf"{job} .* fit +succeeded +2/2 +listed +\d", row)
+    assert re.match(rf"{job} .* fit +listed +succeeded +2/2 100% +(█▁|▁█) +loss=\d", row)
     assert "already succeeded" in fitctl("cancel", job)
 
     Path("link.keras").symlink_to("model.json")
@@ -392,8 +392,92 @@ def test_mistakes_are_found_before_a_job_starts(fitctl, client):
     assert len(client.jobs()) == jobs
 
 
+def commands_of(fitctl):
+    return re.findall(r"^  ([a-z-]+) ", fitctl("--help").split("Options:")[0], re.MULTILINE)
+
+
+def test_every_command_speaks_json(fitctl, client):
+    """A new command needs a line here."""
+    job, spare = fitctl.train("--epochs", 2), fitctl.train()
+    loss = client.job(job).logs["loss"]
+    cases = {
+        "fit": ([*FIT[1:], "-o", "out.keras"], lambda last: last["state"] == "succeeded"),
+        "evaluate": ([job, "data.npz"], lambda last: last["logs"]["loss"] > 0),
+        "predict": ([job, "x.npy"], lambda last: (last["row"], len(last["values"])) == (199, 3)),
+        "check": (["model.json"], lambda last: last["outputs"][0]["shape"] == [None, 3]),
+        "upload": (["data.npz"], lambda last: client.dataset(last["id"]).rows == last["rows"]),
+        "preview": (["data.npz"], lambda last: last["rows"][1]["x"] == [X[1].tolist()]),
+        "download": ([job, "-o", "é.keras"], lambda last: Path(last["saved"]).exists()),
+        "jobs": ([], lambda last: loss in [each["logs"].get("loss") for each in last]),
+        "models": ([], lambda last: "small" in [each["name"] for each in last]),
+        "datasets": ([], lambda last: 200 in [each["rows"] for each in last]),
+        "logs": ([job], lambda last: last["job"]["recent_losses"][1] == loss),
+        "status": ([], lambda last: last["compiles"] == last["metrics"]["fitd_compiles_total"]),
+        "health": ([], lambda last: last == {"serving": True}),
+        "cancel": ([job], lambda last: last["id"] == job),
+        "delete": ([spare], lambda last: last == {"deleted": "job", "id": spare}),
+    }
+    assert sorted(cases) == sorted(commands_of(fitctl))
+    for command, (arguments, holds) in cases.items():
+        lines = fitctl(command, *arguments, "--json").splitlines()
+        assert holds([json.loads(line) for line in lines][-1]), (command, lines)
+
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        nowhere = ["--server", f"127.0.0.1:{deaf.getsockname()[1]}", "--json"]
+        for command, (arguments, _) in cases.items():
+            out, err = fitctl.run([command, *arguments, *nowhere], 1)
+            assert json.loads(out)["error"]["code"] == "UNAVAILABLE"
+            assert "cannot reach" in err
+
+
+def test_json_has_words_for_what_is_not_a_number(fitctl):
+    np.savez("data.npz", x=X, y=np.full((200, 3), np.inf, "float32"))
+    out = fitctl("fit", "model.json", "data.npz", "--optimizer=sgd", "--loss=mse", "--json")
+    assert json.loads(out.splitlines()[-1])["recent_losses"] == ["NaN"]
+    assert re.search(r"! +loss=-?nan", fitctl("jobs", "--limit", 1))
+
+
+def test_jobs_shows_how_far_a_job_is(fitctl, client):
+    job = client.job(fitctl(*ENDLESS, "--threads", 1, "--metrics", "acc", "--detach").strip())
+    next(event for event in job.events() if event.kind == "batch")
+    row = fitctl("jobs", "--limit", 1).splitlines()[1]
+    assert re.search(r"running +\d+/1000000 0% +\d+h\d\dm .*loss=[\d.]+ acc=[\d.]+$", row)
+
+
+def test_logs_by_level(fitctl, start_server):
+    server = start_server()
+    fitctl = Fitctl(server.address)
+    np.savez("data.npz", x=X, y=Y + 1)
+    job = fitctl(*FIT, "--detach").strip()
+    (line,) = fitctl.run(["logs", "-f", job, "--level", "error"], 1)[0].splitlines()
+    assert "Job failed" in line
+    assert f"info job {job}: queued" in fitctl("logs")
+    assert fitctl("logs", "--level", "error") == ""
+    assert "is not debug" in fitctl.fails("logs", "--level", "loud", status=2)
+
+    with fitctl.start("logs", "-f", "--level", "debug", "--json") as process:
+        lines = map(json.loads, process.stdout)
+        next(lines)
+        fitctl.fails("logs", "absent")
+        assert next(line for line in lines if "absent" in line["message"])["level"] == "debug"
+        server.stop()
+        assert list(lines)[-1]["error"]["code"] == "UNAVAILABLE"
+        assert process.wait() == 1
+
+
+def test_ctrl_c_before_there_is_a_job(fitctl):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        with fitctl.start(*FIT, "--server", f"127.0.0.1:{silent.getsockname()[1]}") as process:
+            connection, _ = silent.accept()
+            process.send_signal(signal.SIGINT)
+            _, err = process.communicate()
+        connection.close()
+    assert (process.returncode, err) == (-signal.SIGINT, "No job was started.\n")
+
+
 def test_usage(fitctl):
-    commands = re.findall(r"^  ([a-z]+)  ", fitctl("--help"), re.MULTILINE)
+    commands = commands_of(fitctl)
     manual = (Path(__file__).parents[2] / "docs/fitctl.md").read_text()
     assert "fit" in commands
     for command in commands:

@@ -377,6 +377,9 @@ typedef struct {
     uint64_t seed;
     int64_t steps_per_execution, unrolled_steps_per_execution, threads;
     double create_time, start_time, end_time; /* 0 until then */
+    const double *recent_losses;              /* of the last epochs, oldest first */
+    size_t recent_loss_count;
+    double remaining_seconds; /* an estimate for a running job, or 0 */
 } fitd_job;
 
 typedef struct {
@@ -441,6 +444,42 @@ FITD_CALL fitd_error *fitd_list_jobs(fitd_client *client, size_t limit, fitd_job
 /* Asks the job to stop. It has stopped when its state says so. */
 FITD_CALL fitd_error *fitd_cancel_job(fitd_client *client, const char *id, fitd_job **job);
 FITD_CALL fitd_error *fitd_delete_job(fitd_client *client, const char *id);
+
+/* The server */
+
+/* Succeeds if the server is serving. It needs no token. */
+FITD_CALL fitd_error *fitd_check_health(fitd_client *client);
+
+/* GetStatusResponse in api/fitd/v1/server.proto gives each field's meaning. */
+typedef struct {
+    const char *version;
+    double start_time;
+    fitd_names devices;
+    int64_t cores, workers;
+    int64_t memory_limit_bytes, memory_used_bytes;
+    int64_t queued_jobs, running_jobs;
+    int64_t compiles;
+    const fitd_metric *metrics;
+    size_t metric_count;
+} fitd_server_status;
+
+FITD_CALL fitd_error *fitd_get_status(fitd_client *client, fitd_server_status **status);
+
+typedef struct {
+    int64_t sequence;
+    double time;
+    fitd_log_level level;
+    const char *message;
+} fitd_log_line;
+
+/* In `flags`: wait for further lines. */
+#define FITD_FOLLOW 1u
+
+/* The server's own log, for an administrator. `receive` gets each line from the level `least` up,
+ * which is info if 0, and returns false to end the call. */
+FITD_CALL fitd_error *fitd_watch_log(fitd_client *client, fitd_log_level least, uint32_t flags,
+                                     bool (*receive)(void *context, const fitd_log_line *),
+                                     void *context);
 
 /* Predictions */
 

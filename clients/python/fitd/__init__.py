@@ -9,6 +9,19 @@ from fitd._dataset import Dataset, Skipped
 from fitd._job import Event, History, Job
 from fitd._model import Problem
 from fitd._rpc import Error
+from fitd._server import LogLine, ServerStatus
 
-__all__ = ["Client", "Dataset", "Error", "Event", "History", "Job", "Problem", "Skipped", "connect"]
+__all__ = [
+    "Client",
+    "Dataset",
+    "Error",
+    "Event",
+    "History",
+    "Job",
+    "LogLine",
+    "Problem",
+    "ServerStatus",
+    "Skipped",
+    "connect",
+]
 __version__ = "0.1.0"

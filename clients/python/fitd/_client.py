@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fitd import _callbacks, _keras, _options
+from fitd import _callbacks, _keras, _options, _server
 from fitd._access import Access
 from fitd._arrays import Array, empty_array
 from fitd._batches import is_batches
@@ -287,6 +287,16 @@ class Client:
             if not page.next_page_token:
                 return jobs
             request.page_token = page.next_page_token
+
+    def status(self) -> _server.ServerStatus:
+        """The server's version, resources, load and metrics."""
+        return _server.status(self._connection)
+
+    def server_log(
+        self, level: str = "info", *, follow: bool = False
+    ) -> Generator[_server.LogLine]:
+        """The latest lines of the server's own log, and with `follow` those to come."""
+        return _server.log(self._connection, level, follow=follow)
 
     def _validation_data(self, value: Any, steps: int) -> Data | None:
         if value is None:
