@@ -2,7 +2,6 @@
 
 #include <grpc/byte_buffer.h>
 #include <grpc/byte_buffer_reader.h>
-#include <grpc/credentials.h>
 #include <grpc/grpc.h>
 #include <grpc/support/alloc.h>
 #include <math.h>
@@ -11,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "clients/c/access.h"
 #include "common/checked.h"
 
 /* A signal handler cannot wake a completion queue, so waits look at the flag this often. */
@@ -18,6 +18,7 @@
 
 struct fitd_client {
     grpc_channel *channel;
+    grpc_metadata authorization; /* with an empty value if there is no token */
     double timeout_seconds;
     atomic_bool interrupted;
     char address[];
@@ -37,6 +38,7 @@ struct Call {
     bool asked; /* for a message that call_receive has not yet taken */
     bool ended;
     grpc_byte_buffer *incoming;
+    grpc_metadata authorization; /* gRPC may write in it, so each call has a copy */
     grpc_metadata_array headers, trailers;
     grpc_status_code code;
     grpc_slice details;
@@ -108,7 +110,13 @@ fitd_error *fitd_client_create(const fitd_client_options *options, fitd_client *
         integer_argument(GRPC_ARG_ENABLE_HTTP_PROXY, !is_loopback(address)),
     };
     grpc_init();
-    grpc_channel_credentials *credentials = grpc_insecure_credentials_create();
+    grpc_channel_credentials *credentials = NULL;
+    status = access_header(&given, &made->authorization);
+    if (!status) status = access_credentials(&given, &credentials);
+    if (status) {
+        fitd_client_destroy(made);
+        goto done;
+    }
     made->channel = grpc_channel_create(address, credentials,
                                         &(grpc_channel_args){COUNT_OF(arguments), arguments});
     grpc_channel_credentials_release(credentials);
@@ -123,7 +131,8 @@ void fitd_client_interrupt(fitd_client *client) {
 
 void fitd_client_destroy(fitd_client *client) {
     if (!client) return;
-    grpc_channel_destroy(client->channel);
+    if (client->channel) grpc_channel_destroy(client->channel);
+    grpc_slice_unref(client->authorization.value);
     grpc_shutdown();
     free(client);
 }
@@ -203,8 +212,11 @@ Status call_create(fitd_client *client, Method method, const void *request, Call
                                           call->queue, path, NULL, from_now(seconds), NULL);
     grpc_slice_unref(path);
 
+    call->authorization = client->authorization;
+    const size_t headers = !GRPC_SLICE_IS_EMPTY(call->authorization.value);
     grpc_op ops[] = {
-        {.op = GRPC_OP_SEND_INITIAL_METADATA},
+        {.op = GRPC_OP_SEND_INITIAL_METADATA,
+         .data.send_initial_metadata = {headers, &call->authorization}},
         {.op = GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata = {&call->headers}},
     };
     start(call, &call->opening, ops, COUNT_OF(ops));

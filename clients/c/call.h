@@ -1,5 +1,5 @@
-/* Blocking calls that send and receive protobuf-c messages. Only call.c knows gRPC's C core. A Call
- * belongs to one thread at a time. */
+/* Blocking calls that send and receive protobuf-c messages. Only call.c and access.c know gRPC's C
+ * core. A Call belongs to one thread at a time. */
 #ifndef CLIENTS_C_CALL_H
 #define CLIENTS_C_CALL_H
 

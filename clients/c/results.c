@@ -88,8 +88,8 @@ double seconds_of(const Google__Protobuf__Timestamp *time) {
 static Status fill_model(Arena *arena, const void *message, void *result) {
     (void)arena;
     const Fitd__V1__Model *from = message;
-    *(fitd_model *)result =
-        (fitd_model){from->id, from->name, from->size_bytes, seconds_of(from->create_time)};
+    *(fitd_model *)result = (fitd_model){from->id, from->name, from->size_bytes,
+                                         seconds_of(from->create_time), from->owner};
     return OK;
 }
 
@@ -109,6 +109,7 @@ static Status fill_dataset(Arena *arena, const void *message, void *result) {
                               .x_count = from->n_x,
                               .y_count = from->n_y,
                               .size_bytes = from->size_bytes,
+                              .owner = from->owner,
                               .create_time = seconds_of(from->create_time),
                               .sample_weight_count = from->n_sample_weight};
     fitd_skipped *skipped = ARENA_NEW(arena, fitd_skipped, from->n_skipped);
@@ -161,6 +162,7 @@ static Status fill_job(Arena *arena, const void *message, void *result) {
         .error_code = from->error ? (fitd_code)from->error->code : FITD_OK,
         .error_message = from->error ? from->error->message : "",
         .model_name = from->model_name,
+        .owner = from->owner,
         .result_model_id = from->result_model_id,
         .progress = from->progress ? progress_of_batch(arena, from->progress) : NULL,
         .logs = metrics_of(arena, from->logs, from->n_logs),

@@ -14,6 +14,7 @@ typedef struct {
     const char *server, *output, *y, *validation_data, *validation_y;
     int64_t limit, detach, follow, level, json, help, version;
 
+    fitd_client_options connection; /* but for its address, which is `server` */
     fitd_client *client;
     Terminal terminal;
     Arena arena;

@@ -90,9 +90,9 @@ json_t *json_of_tensors(const fitd_tensor *tensors, size_t count) {
 }
 
 json_t *json_of_model(const fitd_model *model) {
-    return json_pack("{ss so sI so}", "id", model->id, "name", json_of_text(model->name),
-                     "size_bytes", (json_int_t)model->size_bytes, "create_time",
-                     json_of_time(model->create_time));
+    return json_pack("{ss ss so sI so}", "id", model->id, "owner", model->owner, "name",
+                     json_of_text(model->name), "size_bytes", (json_int_t)model->size_bytes,
+                     "create_time", json_of_time(model->create_time));
 }
 
 json_t *json_of_dataset(const fitd_dataset *dataset) {
@@ -101,9 +101,10 @@ json_t *json_of_dataset(const fitd_dataset *dataset) {
         skipped =
             json_with(skipped, json_pack("{so so}", "name", json_of_text(dataset->skipped[i].name),
                                          "reason", json_of_text(dataset->skipped[i].reason)));
-    json_t *object = json_pack(
-        "{ss sI sI sI}", "id", dataset->id, "rows", (json_int_t)dataset->rows, "size_bytes",
-        (json_int_t)dataset->size_bytes, "skipped_total", (json_int_t)dataset->skipped_total);
+    json_t *object =
+        json_pack("{ss ss sI sI sI}", "id", dataset->id, "owner", dataset->owner, "rows",
+                  (json_int_t)dataset->rows, "size_bytes", (json_int_t)dataset->size_bytes,
+                  "skipped_total", (json_int_t)dataset->skipped_total);
     object = with_member(object, "create_time", json_of_time(dataset->create_time));
     object = with_member(object, "x", json_of_tensors(dataset->x, dataset->x_count));
     object = with_member(object, "y", json_of_tensors(dataset->y, dataset->y_count));
@@ -138,10 +139,10 @@ json_t *json_of_job(const fitd_job *job) {
     json_t *losses = json_array();
     for (size_t i = 0; i < job->recent_loss_count; i++)
         losses = json_with(losses, json_of_number(job->recent_losses[i]));
-    json_t *object =
-        json_pack("{ss ss ss so ss?}", "id", job->id, "kind", job_kind_name(job->kind), "state",
-                  job_state_name(job->state), "model_name", json_of_text(job->model_name),
-                  "result_model_id", *job->result_model_id ? job->result_model_id : NULL);
+    json_t *object = json_pack("{ss ss ss ss so ss?}", "id", job->id, "owner", job->owner, "kind",
+                               job_kind_name(job->kind), "state", job_state_name(job->state),
+                               "model_name", json_of_text(job->model_name), "result_model_id",
+                               *job->result_model_id ? job->result_model_id : NULL);
     object = with_member(object, "error",
                          job->error_code ? json_pack("{ss so}", "code",
                                                      status_code_name((StatusCode)job->error_code),

@@ -277,6 +277,15 @@ static const Option options[] = {
     {"--server", NULL, "HOST:PORT", GLOBAL, parse_text, AT(server),
      "$FITD_SERVER, or else 127.0.0.1:50051"},
     {"--json", NULL, NULL, GLOBAL, parse_flag, AT(json), "print JSON, one value on each line"},
+    {"--token", NULL, "TOKEN", GLOBAL, parse_text, AT(connection.token),
+     "$FITD_TOKEN is safer: `ps` does not show it"},
+    {"--tls", NULL, NULL, GLOBAL, parse_flag, AT(connection.tls), "connect with TLS"},
+    {"--tls-ca", NULL, "FILE", GLOBAL, parse_text, AT(connection.tls_ca),
+     "likewise, and trust this authority"},
+    {"--tls-client-cert", NULL, "FILE", GLOBAL, parse_text, AT(connection.tls_client_cert),
+     "for mutual TLS"},
+    {"--tls-client-key", NULL, "FILE", GLOBAL, parse_text, AT(connection.tls_client_key),
+     "that certificate's key"},
     {"--help", "-h", NULL, GLOBAL, parse_flag, AT(help), "show this help"},
     {"--version", NULL, NULL, GLOBAL, parse_flag, AT(version), "show the version"},
 };
@@ -396,8 +405,9 @@ bool is_interrupted(void) {
 /* The first signal ends the command in order, leaving no partial file. A second ends it at once. */
 static Status run(Session *session, const Command *command) {
     static const int signals[] = {SIGINT, SIGTERM, SIGHUP};
-    Status status = checked(
-        fitd_client_create(&FITD_CLIENT_OPTIONS(.address = session->server), &session->client));
+    session->connection.size = sizeof session->connection;
+    session->connection.address = session->server;
+    Status status = checked(fitd_client_create(&session->connection, &session->client));
     if (status) return status;
     running_client = session->client;
     struct sigaction old, action = {.sa_handler = interrupt, .sa_flags = SA_RESETHAND | SA_RESTART};

@@ -62,8 +62,8 @@ static Text latest_metrics_text(const fitd_job *job) {
 }
 
 Status command_jobs(Session *session) {
-    static const char *const columns[] = {"ID",       "CREATED", "KIND", "MODEL",  "STATE",
-                                          "PROGRESS", "ETA",     "LOSS", "METRICS"};
+    static const char *const columns[] = {"ID",       "CREATED", "KIND", "MODEL", "STATE",
+                                          "PROGRESS", "ETA",     "LOSS", "OWNER", "METRICS"};
     fitd_job_list *list;
     Status status = checked(fitd_list_jobs(session->client, (size_t)session->limit, &list));
     if (status) return status;
@@ -84,6 +84,7 @@ Status command_jobs(Session *session) {
         table_add(
             &table, "%s",
             sparkline_text(&session->terminal, job->recent_losses, job->recent_loss_count).text);
+        table_add(&table, "%s", job->owner);
         table_add(&table, "%s", latest_metrics_text(job).text);
     }
     fitd_free(list);

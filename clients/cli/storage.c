@@ -212,7 +212,7 @@ done:
 }
 
 Status command_models(Session *session) {
-    static const char *const columns[] = {"ID", "CREATED", "SIZE", "NAME"};
+    static const char *const columns[] = {"ID", "CREATED", "SIZE", "OWNER", "NAME"};
     fitd_model_list *list;
     Status status = checked(fitd_list_models(session->client, (size_t)session->limit, &list));
     if (status) return status;
@@ -225,6 +225,7 @@ Status command_models(Session *session) {
         table_add(&table, "%s", model->id);
         table_add(&table, "%s", time_text(model->create_time).text);
         table_add(&table, "%s", size_text(model->size_bytes).text);
+        table_add(&table, "%s", model->owner);
         table_add(&table, "%s", model->name);
     }
     fitd_free(list);
@@ -233,7 +234,7 @@ Status command_models(Session *session) {
 }
 
 Status command_datasets(Session *session) {
-    static const char *const columns[] = {"ID", "CREATED", "SIZE", "X", "Y"};
+    static const char *const columns[] = {"ID", "CREATED", "SIZE", "OWNER", "X", "Y"};
     fitd_dataset_list *list;
     Status status = checked(fitd_list_datasets(session->client, (size_t)session->limit, &list));
     if (status) return status;
@@ -246,6 +247,7 @@ Status command_datasets(Session *session) {
         table_add(&table, "%s", dataset->id);
         table_add(&table, "%s", time_text(dataset->create_time).text);
         table_add(&table, "%s", size_text(dataset->size_bytes).text);
+        table_add(&table, "%s", dataset->owner);
         table_add(&table, "%s", tensors_text(dataset->x, dataset->x_count).text);
         table_add(&table, "%s", tensors_text(dataset->y, dataset->y_count).text);
     }

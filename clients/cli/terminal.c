@@ -168,6 +168,13 @@ Status table_print(Table *table, int columns) {
     int widths[MAX_COLUMNS] = {0};
     for (int i = 0; i < table->count; i++)
         widths[i % columns] = (int)max_i64(widths[i % columns], width_of(table->cells[i]));
+    /* A server without tokens has no owners. */
+    int owners = -1;
+    for (int i = 0; i < table->count && !table->failed; i++) {
+        if (i < columns && strcmp(table->cells[i], "OWNER") == 0) owners = i;
+        if (i >= columns && i % columns == owners && *table->cells[i]) owners = -1;
+    }
+    if (owners >= 0) *table->cells[owners] = '\0', widths[owners] = -2;
     for (int i = 0, gap = 0; i < table->count && !table->failed; i++) {
         const char *cell = table->cells[i];
         if (*cell) {

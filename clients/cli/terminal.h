@@ -53,7 +53,7 @@ typedef struct {
 } Table;
 
 void table_add(Table *table, const char *format, ...) PRINTF_LIKE(2, 3);
-/* Also releases the cells. */
+/* Also releases the cells. A column "OWNER" is left out if it is empty. */
 MUST_CHECK Status table_print(Table *table, int columns);
 
 /* For use within one expression: duration_text(s).text. What does not fit is cut. */

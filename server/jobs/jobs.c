@@ -233,6 +233,7 @@ Status jobs_submit(Jobs *jobs, const char *owner, const Recipe *recipe, Arena *a
     TRY(validate(jobs, recipe, arena, &info.model_name));
     TRY(random_bytes(&id, sizeof id));
     TRY(allocated(info.id = arena_printf(arena, "%016" PRIx64, id)));
+    info.owner = (char *)owner;
     TRY(allocated(info.create_time = arena_copy(arena, &now, sizeof now)));
     TRY(allocated(*job = arena_copy(arena, &info, sizeof info)));
 

@@ -115,8 +115,7 @@ static Status list_datasets(RpcCall *call, const void *message) {
 static Status delete_dataset(RpcCall *call, const void *message) {
     const Fitd__V1__DeleteDatasetRequest *request = message;
     Fitd__V1__DeleteDatasetResponse response = FITD__V1__DELETE_DATASET_RESPONSE__INIT;
-    Status status = store_delete(services_of(call)->store, TABLE_DATASETS, rpc_owner(call),
-                                 request->dataset_id);
+    Status status = request_delete(call, TABLE_DATASETS, request->dataset_id);
     return status ? status : rpc_send(call, &response.base);
 }
 

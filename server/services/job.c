@@ -244,7 +244,8 @@ static Status cancel_job(RpcCall *call, const void *message) {
     Status status = OK;
     const Fitd__V1__CancelJobRequest *request = message;
     Fitd__V1__CancelJobResponse response = FITD__V1__CANCEL_JOB_RESPONSE__INIT;
-    TRY(jobs_cancel(services_of(call)->jobs, rpc_owner(call), request->job_id));
+    TRY(jobs_cancel(services_of(call)->jobs, request_owner(call, TABLE_JOBS, request->job_id),
+                    request->job_id));
     TRY(current_job(call, request->job_id, &response.job));
     TRY(rpc_send(call, &response.base));
 done:
@@ -265,8 +266,7 @@ done:
 static Status delete_job(RpcCall *call, const void *message) {
     const Fitd__V1__DeleteJobRequest *request = message;
     Fitd__V1__DeleteJobResponse response = FITD__V1__DELETE_JOB_RESPONSE__INIT;
-    Status status =
-        store_delete(services_of(call)->store, TABLE_JOBS, rpc_owner(call), request->job_id);
+    Status status = request_delete(call, TABLE_JOBS, request->job_id);
     return status ? status : rpc_send(call, &response.base);
 }
 

@@ -171,8 +171,7 @@ static Status list_models(RpcCall *call, const void *message) {
 static Status delete_model(RpcCall *call, const void *message) {
     const Fitd__V1__DeleteModelRequest *request = message;
     Fitd__V1__DeleteModelResponse response = FITD__V1__DELETE_MODEL_RESPONSE__INIT;
-    Status status =
-        store_delete(services_of(call)->store, TABLE_MODELS, rpc_owner(call), request->model_id);
+    Status status = request_delete(call, TABLE_MODELS, request->model_id);
     return status ? status : rpc_send(call, &response.base);
 }
 

@@ -8,13 +8,27 @@
 
 enum { MAX_METRICS = 1024 };
 
+const char *request_owner(RpcCall *call, Table table, const char *id) {
+    const char *owner = NULL;
+    /* If the database fails here, the query that follows says so. */
+    if (rpc_role(call) == ACCESS_ADMIN)
+        status_free(store_owner(services_of(call)->store, table, rpc_owner(call), id,
+                                rpc_scratch(call), &owner));
+    return owner ? owner : rpc_owner(call);
+}
+
 Status request_get(RpcCall *call, Table table, const char *id, void *info) {
-    return store_get(services_of(call)->store, table, rpc_owner(call), id, rpc_scratch(call), info);
+    return store_get(services_of(call)->store, table, request_owner(call, table, id), id,
+                     rpc_scratch(call), info);
+}
+
+Status request_delete(RpcCall *call, Table table, const char *id) {
+    return store_delete(services_of(call)->store, table, request_owner(call, table, id), id);
 }
 
 Status request_list(RpcCall *call, Table table, int32_t size, const char *token, Page *page) {
-    return store_list(services_of(call)->store, table, rpc_owner(call), size, token,
-                      rpc_scratch(call), page);
+    const char *owner = rpc_role(call) == ACCESS_ADMIN ? NULL : rpc_owner(call);
+    return store_list(services_of(call)->store, table, owner, size, token, rpc_scratch(call), page);
 }
 
 static Status result_of(RpcCall *call, const char *job_id, const char **file) {
@@ -29,6 +43,9 @@ static Status result_of(RpcCall *call, const char *job_id, const char **file) {
 
 Status request_model(RpcCall *call, const Fitd__V1__ModelSource *model,
                      const Fitd__V1__CompileOptions *compile, Recipe *recipe) {
+    if (rpc_role(call) < ACCESS_TRAIN)
+        return status_new(STATUS_PERMISSION_DENIED,
+                          "the role predict reaches only published models");
     if (compile && compile->n_metrics > MAX_METRICS)
         return INVALID("compile has %zu metrics, and the limit is %d", compile->n_metrics,
                        MAX_METRICS);

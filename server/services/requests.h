@@ -5,8 +5,12 @@
 
 #include "server/services/services.h"
 
-/* `store_get` and `store_list`, for the caller. */
+/* Whose row of that id the caller reaches: their own, or for an admin who has none, another's. */
+const char *request_owner(RpcCall *call, Table table, const char *id);
+
+/* `store_get`, `store_delete` and `store_list`, of what the caller reaches. */
 MUST_CHECK Status request_get(RpcCall *call, Table table, const char *id, void *info);
+MUST_CHECK Status request_delete(RpcCall *call, Table table, const char *id);
 MUST_CHECK Status request_list(RpcCall *call, Table table, int32_t size, const char *token,
                                Page *page);
 

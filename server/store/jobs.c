@@ -13,10 +13,10 @@ Status store_job_add(Store *store, const JobChange *first, const JobInput *input
     Status status = OK;
     TRY(db_begin(store, true));
     for (const JobInput *input = inputs; input < inputs + input_count; input++) {
-        /* A stored input may have been deleted since the job was checked. */
-        TRY(input->draft
-                ? db_install(store, input->draft)
-                : db_get(store, input->table, first->owner, input->id, &store->arena, NULL));
+        /* A stored input may have been deleted since the job was checked. An admin's job may read
+         * another's. */
+        TRY(input->draft ? db_install(store, input->draft)
+                         : db_get(store, input->table, NULL, input->id, &store->arena, NULL));
         TRY(db_hold(store, first->info->id, first->owner, input->id,
                     input->draft ? "inline" : "stored"));
     }

@@ -42,13 +42,34 @@ const Files *store_files(const Store *store) {
 
 /* Any table */
 
+/* From the columns `info` and `owner`, into a Cell. Each table's message has that field. */
+static Status read_info(Store *store, sqlite3_stmt *row, void *context) {
+    Cell *cell = context;
+    Status status = sql_read_cell(store, row, cell);
+    if (status) return status;
+    const size_t at = protobuf_c_message_descriptor_get_field_by_name(cell->type, "owner")->offset;
+    return allocated(*(const char **)((char *)cell->value + at) = sql_text(row, 1, cell->arena));
+}
+
+Status store_owner(Store *store, Table table, const char *preferred, const char *id, Arena *arena,
+                   const char **owner) {
+    Cell cell = {arena, NULL, NULL};
+    Sql sql =
+        sql_on_table(table, "SELECT owner FROM @ WHERE id = ? ORDER BY owner != ?, number LIMIT 1");
+    db_lock(store);
+    Status status =
+        sql_query(store, sql.text, VALUES(TEXT(id), TEXT(preferred)), sql_read_cell, &cell);
+    *owner = cell.value;
+    return db_unlock(store, status);
+}
+
 Status db_get(Store *store, Table table, const char *owner, const char *id, Arena *arena,
               void *info) {
     if (!*id) return INVALID("the %s's id is missing", db_tables[table].noun);
     Cell cell = {arena, db_tables[table].info, NULL};
-    Status status =
-        sql_query(store, sql_on_table(table, "SELECT info FROM @ WHERE id = ? AND owner = ?").text,
-                  VALUES(TEXT(id), TEXT(owner)), sql_read_cell, &cell);
+    Sql sql = sql_on_table(
+        table, "SELECT info, owner FROM @ WHERE id = ? AND owner = coalesce(?, owner) LIMIT 1");
+    Status status = sql_query(store, sql.text, VALUES(TEXT(id), TEXT(owner)), read_info, &cell);
     if (info) memcpy(info, (const void *)&cell.value, sizeof cell.value);
     if (status || cell.value) return status;
     return status_new(STATUS_NOT_FOUND, "there is no %s \"%s\"", db_tables[table].noun, id);
@@ -72,12 +93,17 @@ static Status read_listed(Store *store, sqlite3_stmt *row, void *context) {
     Listing *listing = context;
     listing->more = listing->page->count == listing->size || listing->bytes > PAGE_BYTES;
     if (listing->more) return OK;
-    Status status = sql_read_cell(store, row, &listing->cell);
+    Status status = read_info(store, row, &listing->cell);
     listing->page->infos[listing->page->count++] = listing->cell.value;
     listing->bytes += sqlite3_column_bytes(row, 0);
-    listing->last = sqlite3_column_int64(row, 1);
+    listing->last = sqlite3_column_int64(row, 2);
     return status;
 }
+
+/* One statement for both conditions could not use the index by owner. */
+#define LIST_WHERE(condition)                                                                      \
+    "SELECT info, owner, number FROM @ WHERE " condition                                           \
+    " AND number < ? ORDER BY number DESC LIMIT ?"
 
 Status store_list(Store *store, Table table, const char *owner, int32_t size, const char *token,
                   Arena *arena, Page *page) {
@@ -90,8 +116,7 @@ Status store_list(Store *store, Table table, const char *owner, int32_t size, co
     if (!page->infos) return status_out_of_memory();
 
     Listing listing = {page, {arena, db_tables[table].info, NULL}, .size = (size_t)count};
-    Sql sql = sql_on_table(table, "SELECT info, number FROM @ WHERE owner = ? AND number < ?"
-                                  " ORDER BY number DESC LIMIT ?");
+    Sql sql = sql_on_table(table, owner ? LIST_WHERE("owner = ?") : LIST_WHERE("? IS NULL"));
     db_lock(store);
     Status status =
         sql_query(store, sql.text, VALUES(TEXT(owner), INTEGER(before), INTEGER(count + 1)),
@@ -141,8 +166,9 @@ Status store_upload_find(Store *store, const char *owner, const char *digest, in
     TRY(db_begin(store, true));
     TRY(sql_query(store,
                   "UPDATE datasets SET keep_until = max(keep_until, ?3) WHERE owner = ?1 AND id ="
-                  " (SELECT dataset FROM uploads WHERE owner = ?1 AND digest = ?2) RETURNING info",
-                  VALUES(TEXT(owner), TEXT(digest), INTEGER(keep_until)), sql_read_cell, &cell));
+                  " (SELECT dataset FROM uploads WHERE owner = ?1 AND digest = ?2)"
+                  " RETURNING info, owner",
+                  VALUES(TEXT(owner), TEXT(digest), INTEGER(keep_until)), read_info, &cell));
 done:
     *info = cell.value;
     return db_end(store, status);

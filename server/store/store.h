@@ -20,7 +20,12 @@ MUST_CHECK Status store_open(const char *directory, Store **store);
 void store_close(Store *store);
 const Files *store_files(const Store *store);
 
-/* Gives NOT_FOUND for an id that the owner does not have. `info` points to a message pointer. */
+/* Who has that id: `preferred` if they do, or else whoever has had it longest, or else NULL. */
+MUST_CHECK Status store_owner(Store *store, Table table, const char *preferred, const char *id,
+                              Arena *arena, const char **owner);
+
+/* Gives NOT_FOUND for an id that the owner does not have. `info` points to a message pointer. Here
+ * and in a list, a NULL owner stands for everyone. */
 MUST_CHECK Status store_get(Store *store, Table table, const char *owner, const char *id,
                             Arena *arena, void *info);
 

@@ -67,6 +67,11 @@ typedef struct {
     size_t size;
     const char *address;    /* by default $FITD_SERVER, or else 127.0.0.1:50051 */
     double timeout_seconds; /* for each call to the server, streams included; by default none */
+    /* What is left out of the rest comes from $FITD_TOKEN, $FITD_TLS, $FITD_TLS_CA and so on. */
+    const char *token;
+    int64_t tls;        /* 1 trusts the usual authorities; each of the files below implies it */
+    const char *tls_ca; /* a PEM file of the authorities to trust in their place */
+    const char *tls_client_cert, *tls_client_key; /* PEM files, for mutual TLS */
 } fitd_client_options;
 
 #define FITD_CLIENT_OPTIONS(...)                                                                   \
@@ -174,6 +179,7 @@ typedef struct {
     const char *name;
     int64_t size_bytes;
     double create_time;
+    const char *owner; /* a token's name */
 } fitd_model;
 
 typedef struct {
@@ -191,6 +197,7 @@ typedef struct {
     const fitd_skipped *skipped; /* the first of the files, arrays and columns that were left out */
     size_t skipped_count;
     int64_t skipped_total;
+    const char *owner;
 } fitd_dataset;
 
 /* Some rows of a dataset. */
@@ -380,6 +387,7 @@ typedef struct {
     const double *recent_losses;              /* of the last epochs, oldest first */
     size_t recent_loss_count;
     double remaining_seconds; /* an estimate for a running job, or 0 */
+    const char *owner;
 } fitd_job;
 
 typedef struct {
