@@ -1,7 +1,7 @@
 /* OP_GATHER. */
 #include "kernels/cpu/vector/table.h"
 
-enum { CACHE_LINE = 64, PREFETCH_ROWS = 4, PREFETCH_BYTES = 4096 };
+enum { PREFETCH_ROWS = 4, PAGE_ROWS = 24, PREFETCH_BYTES = 4096 };
 
 INLINE int32_t from_double(double x) {
     return x >= INT32_MAX ? INT32_MAX : x >= INT32_MIN ? (int32_t)x : INT32_MIN;
@@ -59,10 +59,12 @@ static void gather_part(const void *context, Part part) {
     const int32_t *rows = call->inputs[1];
     const Range range = part_range(part, y->shape.dims[0]);
     for (int64_t i = range.begin, asked = i; i < range.end; i++) {
-        /* Rows lie anywhere in a large table, so the processor cannot guess the next. */
+        /* Rows lie anywhere in a large table, so the processor cannot guess the next. Finding a
+         * row's page takes longest, so its first line is asked for earlier still. */
         for (; asked < min_i64(i + PREFETCH_ROWS, range.end); asked++)
             for (int64_t at = 0; at < min_i64(row_bytes, PREFETCH_BYTES); at += CACHE_LINE)
                 __builtin_prefetch(table + rows[asked] * row_bytes + at);
+        if (i + PAGE_ROWS < range.end) __builtin_prefetch(table + rows[i + PAGE_ROWS] * row_bytes);
         convert((Lane *)call->outputs[0] + i * width, table + rows[i] * row_bytes, width);
     }
 }

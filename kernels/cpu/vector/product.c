@@ -28,11 +28,20 @@ INLINE void store_sums(float *c, int64_t c_row, Sums sums, int rows, int vectors
         }
 }
 
+static void fetch_ahead(const Product *p) {
+    for (Ahead *a = p->ahead; a < p->ahead + p->ahead_count; a++)
+        for (int64_t n = min_i64(a->lines_per_group, a->lines); n; n--, a->lines--) {
+            __builtin_prefetch(a->next, 0, 2);
+            a->next += CACHE_LINE;
+        }
+}
+
 /* Does the rows from `begin` to `end`, `rows` at a time. */
 INLINE void multiply(const Product *p, int64_t begin, int64_t end, int rows, int vectors) {
     const int last = p->columns - (vectors - 1) * LANES;
     for (int64_t row = begin; row < end; row += rows) {
         float *c = p->c + row * p->c_row;
+        if (p->ahead_count) fetch_ahead(p);
         Sums sums;
         FOR_UNROLLED (v, vectors) {
             const int n = v == vectors - 1 ? last : LANES;

@@ -13,6 +13,13 @@ enum {
     PANEL = PANEL_VECTORS * LANES, /* columns */
 };
 
+/* Memory that is needed soon. A product is bound by arithmetic, so it asks for a few cache lines
+ * with each group of rows, and they arrive meanwhile. */
+typedef struct {
+    const char *next;
+    int64_t lines, lines_per_group;
+} Ahead;
+
 /* c[r * c_row + j] = activation(start + the sum over s and k of
  *                               a[r * a_row + s * a_jump + k * a_step] * b[s * b_jump + k * b_step
  * + j])
@@ -30,6 +37,8 @@ typedef struct {
     bool accumulate;   /* whether c's old value takes part */
     const float *bias; /* may be NULL */
     float relu_cap;
+    Ahead *ahead; /* the product moves them on */
+    int ahead_count;
 } Product;
 
 #define product_run PER_ISA(product_run)

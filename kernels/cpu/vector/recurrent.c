@@ -47,13 +47,29 @@ INLINE Vec units_activate(GateFunction function, Vec x, Vec *slope) {
 
 #include "kernels/math/cell.h"
 
-/* A copy of its own tells the compiler that no store changes `r`. */
+static bool is_usual(const Recurrence *r) {
+    return r->with.activation == GATE_TANH && r->with.gate_activation == GATE_SIGMOID &&
+           !r->noise && r->units % LANES == 0;
+}
+
+#define FOR_SITES(function, count)                                                                 \
+    for (int64_t row = rows.begin; row < rows.end; row++)                                          \
+        for (int64_t unit = 0; unit < r.units; unit += LANES)                                      \
+    function((Site){&r, step, row, unit, count})
+
+/* A copy of its own tells the compiler that no store changes `r`. With the usual settings written
+ * into it, the gates are one run of code with no branch, and their long chains overlap. */
 #define X(name, function)                                                                          \
     static void run_##name(const Recurrence *shared, int64_t step, Range rows) {                   \
-        const Recurrence r = *shared;                                                              \
-        for (int64_t row = rows.begin; row < rows.end; row++)                                      \
-            for (int64_t unit = 0; unit < r.units; unit += LANES)                                  \
-                function((Site){&r, step, row, unit, vec_count(r.units - unit)});                  \
+        Recurrence r = *shared;                                                                    \
+        if (is_usual(&r)) {                                                                        \
+            r.with.activation = GATE_TANH;                                                         \
+            r.with.gate_activation = GATE_SIGMOID;                                                 \
+            r.noise = NULL;                                                                        \
+            FOR_SITES(function, LANES);                                                            \
+        } else {                                                                                   \
+            FOR_SITES(function, vec_count(r.units - unit));                                        \
+        }                                                                                          \
     }
 RECURRENT_STAGES(X)
 #undef X
@@ -91,14 +107,38 @@ static Status pack(Stream *stream, const Call *call) {
     return OK;
 }
 
+enum { SEQUENCES = 3 };
+
+/* A step's part of the arrays that span the sequence, which are too large to stay in the cache. */
+static void look_ahead(const Recurrence *r, int64_t step, Range rows, Ahead ahead[SEQUENCES]) {
+    const int64_t factors = r->factors ? cell_sizes(r->with.cell).factors * r->units : 0;
+    const int64_t gates = r->gates * r->units, first = step * r->rows + rows.begin;
+    const struct {
+        const float *first;
+        int64_t row;
+    } arrays[SEQUENCES] = {
+        {r->x + first * gates, gates},
+        {factors ? r->factors + first * factors : NULL, factors},
+        {r->y + step * r->y_step + rows.begin * r->y_row, r->y_row == r->units ? r->units : 0}};
+    const int64_t products = r->gates * ceil_div(r->units, PANEL) * ceil_div(r->units, PANEL_DEPTH);
+    const int64_t groups = products * ceil_div(range_size(rows), PRODUCT_ROWS);
+    for (int i = 0; i < SEQUENCES; i++) {
+        const int64_t lines =
+            range_size(rows) * arrays[i].row * (int64_t)sizeof(float) / CACHE_LINE;
+        ahead[i] = (Ahead){(const char *)arrays[i].first, lines, ceil_div(lines, groups)};
+    }
+}
+
 static void multiply_gate(const Recurrence *r, const float *packed, int gate, int64_t step,
-                          Range rows) {
+                          Range rows, Ahead *ahead) {
     const float *a = r->operands + gate * r->operand_gate + step * r->operand_step;
     Product p = {.rows = rows.end - rows.begin,
                  .segments = 1,
                  .a_row = r->operand_row,
                  .a_step = 1,
-                 .c_row = r->units};
+                 .c_row = r->units,
+                 .ahead = ahead,
+                 .ahead_count = SEQUENCES};
     for (int64_t column = 0; column < r->units; column += PANEL) {
         p.columns = panel_columns(r->units, column);
         p.b_step = round_up(p.columns, LANES);
@@ -114,16 +154,18 @@ static void multiply_gate(const Recurrence *r, const float *packed, int gate, in
 }
 
 static void multiply(const Recurrence *r, const float *packed, const Round *round, int64_t step,
-                     Range rows) {
+                     Range rows, Ahead *ahead) {
     for (int i = 0; i < round->gates; i++)
-        multiply_gate(r, packed, round->first_gate + i, step, rows);
+        multiply_gate(r, packed, round->first_gate + i, step, rows, ahead);
 }
 
 static void walk_forward(const Recurrence *r, const float *packed, Range rows) {
     stages[STAGE_BEGIN](r, 0, rows);
     for (int64_t step = 0; step < r->steps; step++) {
+        Ahead ahead[SEQUENCES];
+        look_ahead(r, step, rows, ahead);
         for (int i = 0; i < r->round_count; i++) {
-            multiply(r, packed, &r->rounds[i], step, rows);
+            multiply(r, packed, &r->rounds[i], step, rows, ahead);
             stages[r->rounds[i].forward](r, step, rows);
         }
     }
@@ -131,9 +173,11 @@ static void walk_forward(const Recurrence *r, const float *packed, Range rows) {
 
 static void walk_backward(const Recurrence *r, const float *packed, Range rows) {
     for (int64_t step = r->steps - 1; step >= 0; step--) {
+        Ahead ahead[SEQUENCES];
+        look_ahead(r, max_i64(step - 1, 0), rows, ahead);
         for (int i = r->round_count - 1; i >= 0; i--) {
             stages[r->rounds[i].backward](r, step, rows);
-            multiply(r, packed, &r->rounds[i], step, rows);
+            multiply(r, packed, &r->rounds[i], step, rows, ahead);
         }
     }
     stages[STAGE_END](r, 0, rows);

@@ -62,7 +62,7 @@ static Status launch(Stream *stream, const Call *call) {
 
 const KernelImpl KERNEL(update) = {"update", .launch = launch};
 
-enum { ZEROS = 1024, PREFETCH_ROWS = 6, CACHE_LINE_FLOATS = 16 };
+enum { ZEROS = 1024, PREFETCH_ROWS = 6, PAGE_ROWS = 24 };
 
 /* Updates `count` weights from `first` on. A NULL gradient is all zeros. */
 static void update_span(const Call *call, const UpdateStep *step, const float *gradient,
@@ -78,11 +78,10 @@ static void update_span(const Call *call, const UpdateStep *step, const float *g
     }
 }
 
-/* A lazy update waits on nothing but memory, a few cache lines here and there. */
-static void prefetch_row(const Call *call, int64_t row, int64_t width) {
+static void prefetch_row(const Call *call, int64_t first, int64_t count) {
     for (int k = 0; k < call->kernel->spec.output_count; k++)
-        for (int64_t at = 0; at < min_i64(width, ZEROS); at += CACHE_LINE_FLOATS)
-            __builtin_prefetch((const float *)call->outputs[k] + row * width + at, 1);
+        for (int64_t at = 0; at < count; at += CACHE_LINE / sizeof(float))
+            __builtin_prefetch((const float *)call->outputs[k] + first + at, 1);
 }
 
 static void update_rows_part(const void *context, Part part) {
@@ -99,8 +98,12 @@ static void update_rows_part(const void *context, Part part) {
                                             rows_below(rows, count, table.end)};
     int64_t next = table.begin;
     for (int64_t i = list.begin; i < list.end; i++) {
+        /* A lazy update waits on nothing but memory. In a large table a row's page is not in the
+         * TLB either, and finding it takes longer, so one line is asked for earlier still. */
+        if (with->lazy && i + PAGE_ROWS < list.end)
+            prefetch_row(call, rows[i + PAGE_ROWS] * width, 1);
         if (with->lazy && i + PREFETCH_ROWS < list.end)
-            prefetch_row(call, rows[i + PREFETCH_ROWS], width);
+            prefetch_row(call, rows[i + PREFETCH_ROWS] * width, min_i64(width, ZEROS));
         if (!rows_is_first(rows, i)) continue;
         if (!with->lazy) update_span(call, &step, NULL, next * width, (rows[i] - next) * width);
         update_span(call, &step, (const float *)call->inputs[3] + i * width, rows[i] * width,

@@ -33,6 +33,8 @@
 #define EACH_LANE(f, x) FOUR_LANES(f, x, 0)
 #endif
 
+enum { CACHE_LINE = 64 }; /* bytes */
+
 typedef float Vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t IntVec __attribute__((vector_size(LANES * 4))); /* a comparison gives 0 or -1 */
 typedef uint8_t ByteVec __attribute__((vector_size(LANES)));
