@@ -13,6 +13,7 @@ typedef enum {
     CHOICE, /* `argument` lists the choices */
     COUNT,
     SIZE,
+    DURATION, /* seconds, as a double */
     SWITCH,
     ACTION, /* a switch with no environment variable */
 } FlagType;
@@ -51,6 +52,16 @@ static const Flag table[] = {
          "Where to serve /metrics to Prometheus, with no token or TLS (default: nowhere)"),
     FLAG(temporary_ttl, COUNT, "SECONDS", "86400",
          "How long a temporary or unfinished upload is kept", 1, INT32_MAX),
+    FLAG(job_ttl, COUNT, "SECONDS", NULL,
+         "How long a finished job is kept, with its result (default: until it is deleted)", 1,
+         INT32_MAX),
+    FLAG(upload_ttl, COUNT, "SECONDS", NULL,
+         "How long an upload is kept after its last use (default: until it is deleted)", 1,
+         INT32_MAX),
+    FLAG(checkpoint_interval, DURATION, "SECONDS", NULL,
+         "Between a job's checkpoints (default: 10, or more to keep them to 1% of the time)"),
+    FLAG(max_crashes, COUNT, "N", "3", "Crashes of the server that fail a job that runs in them", 1,
+         INT32_MAX),
     FLAG(max_message_size, SIZE, "SIZE", "64M", "Limit on a request or a response", 2 << 20,
          1 << 30),
     FLAG(max_upload_size, SIZE, "SIZE", "1T", "Limit on an upload, also once unpacked", 1,
@@ -107,10 +118,18 @@ static Status parse_number(const Flag *flag, const char *text, int64_t *number) 
     return INVALID("%s is not from %" PRId64 " to %" PRId64, text, flag->least, flag->most);
 }
 
+static Status parse_duration(const char *text, double *seconds) {
+    char *rest;
+    *seconds = strtod(text, &rest);
+    if (!*rest && *seconds > 0 && *seconds <= INT32_MAX) return OK;
+    return INVALID("\"%s\" is not a number of seconds above 0", text);
+}
+
 static Status set(Flags *flags, const Flag *flag, const char *text) {
     void *field = (char *)flags + flag->offset;
     if (!*text) return INVALID("it needs a value");
     if (flag->type == COUNT || flag->type == SIZE) return parse_number(flag, text, field);
+    if (flag->type == DURATION) return parse_duration(text, field);
     if (flag->type == SWITCH || flag->type == ACTION) {
         *(bool *)field = is_among(text, "1|true");
         return is_among(text, "0|1|false|true") ? OK : INVALID("\"%s\" is not true or false", text);

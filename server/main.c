@@ -6,22 +6,52 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "common/checked.h"
+#include "common/clock.h"
 #include "server/access/command.h"
 #include "server/address.h"
 #include "server/devices.h"
 #include "server/monitor/exporter.h"
 #include "server/services/services.h"
 #include "server/store/partial.h"
+#include "server/store/progress.h"
+#include "server/watchdog.h"
 
-enum { EXIT_USAGE = 2, HEALTH_INTERVAL_NANOSECONDS = 250 * 1000 * 1000 };
+enum {
+    EXIT_USAGE = 2,
+    HEALTH_INTERVAL_NANOSECONDS = 250 * 1000 * 1000,
+    EXPIRY_INTERVAL_SECONDS = 60,
+    STOP_SECONDS = 9,
+};
+
+/* For a failure that the server outlives. */
+static void report(const Logger *logger, const char *what, Status status) {
+    if (status) log_printf(logger, LOG_ERROR, "%s: %s", what, status_message(status));
+    status_free(status);
+}
+
+/* Applies the retention settings, and gives the seconds until it should again. */
+static double expire(const Flags *flags, Store *store, const Logger *logger) {
+    bool more = false;
+    partials_expire(store_files(store), flags->temporary_ttl);
+    report(logger, "cannot free the disk",
+           store_expire(store, flags->job_ttl, flags->upload_ttl, &more));
+    int64_t seconds = min_i64(EXPIRY_INTERVAL_SECONDS, flags->temporary_ttl);
+    if (flags->job_ttl) seconds = min_i64(seconds, flags->job_ttl);
+    if (flags->upload_ttl) seconds = min_i64(seconds, flags->upload_ttl);
+    return more ? 0 : (double)seconds / 2;
+}
 
 /* Returns at a signal, or with the failure of a device. */
-static Status wait_for_end(const sigset_t *signals, const Devices *devices, Tokens *tokens) {
+static Status wait_for_end(const sigset_t *signals, const Services *services, Tokens *tokens,
+                           const Logger *logger) {
     const struct timespec interval = {0, HEALTH_INTERVAL_NANOSECONDS};
     Status status = OK;
-    while (!status && sigtimedwait(signals, NULL, &interval) < 0) {
-        status = devices_health(devices);
+    for (double expiry = 0; !status && sigtimedwait(signals, NULL, &interval) < 0;) {
+        status = devices_health(services->devices);
         if (tokens) tokens_refresh(tokens);
+        if (clock_seconds() >= expiry)
+            expiry = clock_seconds() + expire(services->flags, services->store, logger);
     }
     return status;
 }
@@ -61,6 +91,7 @@ static Status serve(const Flags *flags, const Host *host, ServerLog *log, const 
     Tokens *tokens = NULL;
     Rpc *rpc = NULL;
     Exporter *exporter = NULL;
+    Watchdog watchdog = {0};
     /* Scripts wait for the lines that name ports, so no log level hides them. */
     const Logger always = server_log_announcer(log);
     int port = 0;
@@ -88,6 +119,8 @@ static Status serve(const Flags *flags, const Host *host, ServerLog *log, const 
                  .memory_limit = flags->memory_limit},
         .limits = services.limits,
         .unfinished_limit = flags->max_jobs,
+        .crash_limit = flags->max_crashes,
+        .checkpoint_seconds = flags->checkpoint_interval,
         .logger = logger,
         .metrics = services.metrics,
     };
@@ -111,8 +144,10 @@ static Status serve(const Flags *flags, const Host *host, ServerLog *log, const 
     TRY(rpc_start(rpc));
     address_warn(flags, host, logger);
     log_printf(&always, LOG_INFO, "fitd " FITD_VERSION " listening on %s:%d", host->text, port);
-    status = wait_for_end(&signals, &devices, tokens);
+    status = wait_for_end(&signals, &services, tokens, logger);
+    watchdog_start(&watchdog, STOP_SECONDS, status ? EXIT_FAILURE : EXIT_SUCCESS, logger);
     log_printf(logger, LOG_INFO, "stopping");
+    report(logger, "cannot note the stop", store_jobs_stop(services.store));
 done:
     /* Whatever wakes calls stops first, so that their clients hear why they end. */
     health_stop(services.health);
@@ -127,6 +162,7 @@ done:
     health_destroy(services.health);
     tokens_close(tokens);
     metrics_destroy(services.metrics);
+    watchdog_stop(&watchdog);
     return status;
 }
 

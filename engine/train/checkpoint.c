@@ -121,7 +121,9 @@ static void transfer_rest(Transfer *t, Job *job) {
 /* Saving */
 
 int64_t checkpoint_bytes(const Job *job) {
-    return job->state.bytes + job->state.report_bytes + callbacks_host_bytes(job->callbacks);
+    enum { NAME_BYTES = 4096 }; /* also covers what HDF5 and a config spend on a variable */
+    return job->state.bytes + job->state.report_bytes + callbacks_host_bytes(job->callbacks) +
+           (int64_t)job->state.count * NAME_BYTES;
 }
 
 Status checkpoint_write(Job *job, ByteSink *sink, void *context) {

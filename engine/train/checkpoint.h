@@ -7,8 +7,9 @@
 #include "engine/train/checkpoint_file.h"
 #include "engine/train/job.h"
 
-/* For a listener's `save`. The first gives about the size of what the second writes. */
+/* Room enough for a checkpoint, or for the weights of an export. */
 int64_t checkpoint_bytes(const Job *job);
+/* For a listener's `save`. */
 MUST_CHECK Status checkpoint_write(Job *job, ByteSink *sink, void *context);
 
 /* Before the job's first advance. Takes `checkpoint` over, whatever the outcome. One that does not

@@ -34,6 +34,7 @@ typedef struct {
     int callback_count;
 } Progress;
 
+/* Checkpoints hold these numbers. */
 typedef enum { HOOK_EPOCH_BEGIN, HOOK_BATCH_END, HOOK_EPOCH_END, HOOK_TRAIN_END, HOOK_COUNT } Hook;
 
 /* What a callback has for the listener. */

@@ -43,8 +43,7 @@ Status run_record_log(Run *run, LogLevel level, const char *line) {
     return status;
 }
 
-/* A job whose history cannot be stored is stopped, and fails with the first such error. */
-static void require(Run *run, Status status) {
+void run_require(Run *run, Status status) {
     if (!status || run->failure) {
         status_free(status);
         return;
@@ -56,13 +55,13 @@ static void require(Run *run, Status status) {
 }
 
 void run_log(void *run, LogLevel level, const char *line) {
-    require(run, run_record_log(run, level, line));
+    if (!run_has_logged(run, line)) run_require(run, run_record_log(run, level, line));
 }
 
 static void on_batch(void *context, const Progress *progress) {
     Run *run = context;
     run_measure_batch(run, progress);
-    journal_batch(run->journal, progress);
+    if (progress->epoch >= run->epochs) journal_batch(run->journal, progress);
 }
 
 static void on_started(void *context, const JobOptions *options, const Device *device) {
@@ -79,6 +78,7 @@ static void on_started(void *context, const JobOptions *options, const Device *d
     execution.threads = (int32_t)options->threads;
 
     JobChange change = {0};
+    run_note_device(run, options, device);
     run->recipe.options = *options;
     TRY(recipe_to_json(&run->recipe, &arena, &change.description));
     TRY(run_load_info(run, &arena, &info));
@@ -92,7 +92,7 @@ static void on_started(void *context, const JobOptions *options, const Device *d
     TRY(run_record_state(run, info, change));
 done:
     arena_clear(&arena);
-    require(run, status);
+    run_require(run, status);
 }
 
 static Status describe_callbacks(const Progress *progress, Arena *arena,
@@ -116,6 +116,7 @@ static Status describe_callbacks(const Progress *progress, Arena *arena,
 static void on_epoch(void *context, const Progress *progress) {
     Run *run = context;
     if (progress->epoch < run->epochs || run->failure) return; /* a history has no repeat or gap */
+    run->replay.under_way = false;
     Status status = OK;
     Arena arena = {0};
     Fitd__V1__Job *info = NULL;
@@ -139,7 +140,7 @@ static void on_epoch(void *context, const Progress *progress) {
     TRY(run_record(run, &event, (JobChange){.info = info}));
 done:
     arena_clear(&arena);
-    require(run, status);
+    run_require(run, status);
 }
 
 Status run_draft_model(const Run *run, const Archive *archive, Draft **draft) {
@@ -172,7 +173,7 @@ done:
 
 static Status on_checkpoint(void *context, const Notice *notice) {
     Run *run = context;
-    if (notice->progress->epoch < run->epochs) return OK; /* it was stored before a restart */
+    if (run_has_saved(run, notice_moment(notice))) return OK;
     Status status = OK;
     Arena arena = {0};
     Draft *draft = NULL;
@@ -207,6 +208,8 @@ JobListener run_listener(Run *run) {
         .checkpoint = on_checkpoint,
         .ask = client_ask,
         .hear = client_hear,
+        .save = run_save,
+        .save_seconds = run->jobs->options.checkpoint_seconds,
     };
 }
 

@@ -80,26 +80,22 @@ static Status open_run(void *context, const Site *site, JobNeeds *needs) {
     const char *description = NULL;
     Model *model = NULL;
     run->listener = run_listener(run);
+    TRY(store_job_mark(options->store, run->id, true));
     TRY(store_job_description(options->store, run->id, &run->arena, &description));
     TRY(recipe_from_json(description, &run->arena, &run->recipe));
     TRY(recipe_open_model(&run->recipe, files, &options->limits, &model));
     TRY(recipe_make_job(&run->recipe, model, files, &run->listener, &run->data, &run->job));
     TRY(job_compile(run->job, site, needs));
+    TRY(run_resume(run));
+    TRY(store_job_mark(options->store, run->id, false));
 done:
     return status;
 }
 
 static Status advance_run(void *context, Turn *turn) {
-    const Run *run = context;
-    return job_advance(run->job, turn);
-}
-
-static Status export_result(const Run *run, Job *job, Draft **draft) {
-    Archive *archive = NULL;
-    Status status = job_export(job, &archive);
-    if (!status) status = run_draft_model(run, archive, draft);
-    archive_destroy(archive);
-    return status_context(status, "cannot save the trained model");
+    Run *run = context;
+    Status status = run_reserve_result(run);
+    return status ? status : job_advance(run->job, turn);
 }
 
 static void close_run(void *context, Status outcome) {
@@ -111,12 +107,14 @@ static void close_run(void *context, Status outcome) {
         outcome = run->failure;
         run->failure = OK;
     }
-    if (!outcome && run->recipe.options.use == USE_FIT) outcome = export_result(run, job, &result);
+    if (status_code(outcome) == STATUS_UNAVAILABLE) run_suspend(run);
+    if (!outcome && run->recipe.options.use == USE_FIT) outcome = run_export(run, &result);
+    reserve_clear(&run->reserve);
     job_destroy(job);
     if (!outcome) outcome = run_record_end(run, OK, result);
     draft_destroy(result); /* before storing a failure, which may need the room */
 
-    /* A job that was only stopped, or whose end cannot be stored, runs again at the next start. */
+    /* A job that was only stopped, or whose end cannot be stored, goes on at the next start. */
     Status status = OK;
     if (outcome && status_code(outcome) != STATUS_UNAVAILABLE)
         status = run_record_end(run, outcome, NULL);
@@ -229,6 +227,7 @@ Status jobs_submit(Jobs *jobs, const char *owner, const Recipe *recipe, Arena *a
     Fitd__V1__Job info = FITD__V1__JOB__INIT;
     info.kind = is_fit ? FITD__V1__JOB_KIND__JOB_KIND_FIT : FITD__V1__JOB_KIND__JOB_KIND_EVALUATE;
     info.state = FITD__V1__JOB_STATE__JOB_STATE_QUEUED;
+    if (recipe->request_id) info.request_id = (char *)recipe->request_id;
     TRY(check_room(jobs, 1));
     TRY(validate(jobs, recipe, arena, &info.model_name));
     TRY(random_bytes(&id, sizeof id));
@@ -251,30 +250,15 @@ done:
 }
 
 static Status restart_job(Jobs *jobs, const UnfinishedJob *job) {
-    Status status = OK;
-    Arena arena = {0};
     Run *run = NULL;
-    Fitd__V1__Job *info = NULL;
-    TRY(run_create(jobs, job, &run));
-    if (job->cancelled) {
-        close_run(run, status_new(STATUS_CANCELLED, "cancelled"));
-        return OK;
-    }
-    TRY(run_load_info(run, &arena, &info));
-    /* Its callbacks have seen epochs that now come again. */
-    run->client.outdated = info->start_time != NULL;
-    TRY(run_record_log(run, LOG_WARNING, "the server restarted, so the job runs from its start"));
-    if (info->state != FITD__V1__JOB_STATE__JOB_STATE_QUEUED) {
-        info->state = FITD__V1__JOB_STATE__JOB_STATE_QUEUED;
-        info->progress = NULL;
-        TRY(run_record_state(run, info, (JobChange){0}));
-    }
-    queue_run(run);
-    run = NULL;
-done:
-    run_destroy(run);
-    arena_clear(&arena);
-    return status;
+    Status status = run_create(jobs, job, &run);
+    if (status) return status;
+    Status outcome = run_restart(run, job);
+    if (outcome)
+        close_run(run, outcome);
+    else
+        queue_run(run);
+    return OK;
 }
 
 Status jobs_restart(Jobs *jobs) {

@@ -15,7 +15,8 @@ typedef struct {
     Store *store;
     PoolOptions pool;
     ModelLimits limits;
-    int64_t unfinished_limit;
+    int64_t unfinished_limit, crash_limit;
+    double checkpoint_seconds; /* 0 leaves it to the job */
     const Logger *logger;
     Metrics *metrics;
 } JobsOptions;
@@ -23,7 +24,7 @@ typedef struct {
 MUST_CHECK Status jobs_create(const JobsOptions *options, Jobs **jobs);
 /* Once, before any submit. */
 MUST_CHECK Status jobs_restart(Jobs *jobs);
-/* Stops the pool. Unfinished jobs stay in the store, and their journals end. */
+/* Stops the pool. Unfinished jobs stay in the store with a checkpoint, and their journals end. */
 void jobs_stop(Jobs *jobs);
 void jobs_destroy(Jobs *jobs);
 

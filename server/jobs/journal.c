@@ -73,6 +73,10 @@ Fitd__V1__Event journal_new_event(Journal *journal, Google__Protobuf__Timestamp 
     return event;
 }
 
+int64_t journal_sequence(const Journal *journal) {
+    return journal->sequence;
+}
+
 /* Under the lock. */
 static void announce(Journal *journal) {
     journal->announced = journal->sequence;

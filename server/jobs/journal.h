@@ -18,6 +18,8 @@ void journal_release(Journal *journal);
 
 /* For the maker: an event of no kind yet, with the next number. */
 Fitd__V1__Event journal_new_event(Journal *journal, Google__Protobuf__Timestamp *time);
+/* For the maker: the number of its latest event. */
+int64_t journal_sequence(const Journal *journal);
 /* For the maker: that event is now in the store. */
 void journal_announce(Journal *journal, const Fitd__V1__Event *event);
 /* For the maker. Only a job's first batch allocates, and every batch has the same log names. */

@@ -22,6 +22,10 @@ Status recipe_to_json(const Recipe *recipe, Arena *arena, const char **text) {
         "sparse_adam", compile->sparse_adam, "exclude_from_weight_decay", undecayed, "model",
         recipe->model.file, "data", recipe->data[DATA_MAIN].file, "validation_data",
         recipe->data[DATA_VALIDATION].file);
+    if (recipe->device && json_object_set_new(json, "device", json_string(recipe->device)) != 0) {
+        json_decref(json);
+        json = NULL;
+    }
     char *dumped = json_dumps(json, JSON_COMPACT);
     *text = dumped ? arena_printf(arena, "%s", dumped) : NULL;
     free(dumped);
@@ -63,6 +67,7 @@ Status recipe_from_json(const char *text, Arena *arena, Recipe *recipe) {
     TRY(copy_text(json_object_get(json, "data"), arena, &recipe->data[DATA_MAIN].file));
     TRY(copy_text(json_object_get(json, "validation_data"), arena,
                   &recipe->data[DATA_VALIDATION].file));
+    TRY(copy_text(json_object_get(json, "device"), arena, &recipe->device));
     TRY(job_options_from_json(json_object_get(json, "options"), arena, &recipe->options));
     if (!recipe->model.file || !recipe->data[DATA_MAIN].file)
         status = status_new(STATUS_DATA_LOSS, "the job's stored description is damaged");

@@ -25,6 +25,8 @@ typedef struct {
     CompileOptions compile;
     ModelSource model;
     DataSource data[DATA_COUNT];
+    const char *request_id; /* or NULL; the job's info stores it */
+    const char *device;     /* the description of the one that it last ran on, or NULL */
 } Recipe;
 
 /* For a recipe whose sources are all files. */

@@ -1,24 +1,23 @@
-/* The inside of Jobs, for jobs.c, events.c and client.c. */
+/* The inside of Jobs, for the files of this directory. */
 #ifndef SERVER_JOBS_RUN_H
 #define SERVER_JOBS_RUN_H
 
 #include <pthread.h>
 
 #include "server/jobs/jobs.h"
+#include "server/store/progress.h"
 
 /* The client that answers a job's calls. Times are by `clock_seconds`. */
 typedef struct {
     int watchers;     /* that answer */
     double left_time; /* when the last of them went, or 0 */
-    bool outdated;    /* the job began before the server did */
-    bool gone;        /* the job calls no more */
+    bool open;        /* a call waits */
 
-    /* The latest call: */
-    int64_t sequence;
+    /* For the job's worker, with no lock: */
+    bool gone;     /* the job calls no more */
+    Moment moment; /* of the latest call */
     double deadline;
-    bool open, takes_learning_rate, takes_logs;
-    Answer answer;
-    Arena arena;
+    Arena arena; /* of its answer */
 } Client;
 
 /* What the metrics last heard of a job. */
@@ -28,6 +27,16 @@ typedef struct {
     double seconds;
 } Measured;
 
+/* What a job that goes on after a restart has already reported, of the work that it repeats. */
+typedef struct {
+    bool under_way;   /* until the job ends an epoch that is new */
+    int64_t sequence; /* after which those events come */
+    bool has_saved;
+    Moment saved; /* of the last model that a callback saved */
+    const char **lines;
+    int line_count;
+} Replay;
+
 /* An unfinished job. Whoever queues it makes its first events, and the pool's workers the rest. */
 typedef struct Run {
     Jobs *jobs;
@@ -35,6 +44,7 @@ typedef struct Run {
     Measured measured;
     char id[17];
     int64_t epochs; /* that have their event */
+    bool restarted;
 
     /* Under the lock of `jobs`: */
     LIST_ENTRY(Run) link;
@@ -49,6 +59,9 @@ typedef struct Run {
     Job *job;
     JobListener listener;
     Status failure; /* to store an event */
+    Replay replay;
+    Reserve reserve;  /* for the trained model */
+    bool cannot_save; /* checkpoints, and has said so */
 
     char owner[];
 } Run;
@@ -69,6 +82,8 @@ void run_cancel(Run *run);
 /* events.c */
 
 JobListener run_listener(Run *run);
+/* Takes `status` over. A failure stops the job, which then fails with it. */
+void run_require(Run *run, Status status);
 void run_log(void *run, LogLevel level, const char *line);
 MUST_CHECK Status run_load_info(const Run *run, Arena *arena, Fitd__V1__Job **info);
 MUST_CHECK Status run_record(Run *run, const Fitd__V1__Event *event, JobChange change);
@@ -95,9 +110,35 @@ MUST_CHECK Status job_info_add_epoch(Fitd__V1__Job *info, const Progress *progre
 /* Sets `remaining_seconds`. */
 void job_info_estimate(Fitd__V1__Job *info);
 
+static inline Moment notice_moment(const Notice *notice) {
+    const Fitd__V1__BatchEvent at = {.epoch = notice->progress->epoch,
+                                     .batch = notice->progress->batch};
+    return moment_of(&at, hook_to_message(notice->hook), notice->callback);
+}
+
 /* client.c: a listener's `ask` and `hear`, whose context is the Run. */
 
 MUST_CHECK Status client_ask(void *context, const Notice *notice);
 Answer client_hear(void *context);
+
+/* resume.c */
+
+/* Before an unfinished job is queued at the server's start. A failure is the job's outcome. */
+MUST_CHECK Status run_restart(Run *run, const UnfinishedJob *job);
+/* Gives a compiled job its latest checkpoint that is whole, if there is one. */
+MUST_CHECK Status run_resume(Run *run);
+/* Puts the device in the recipe, and warns if it or the threads are others than before. */
+void run_note_device(Run *run, const JobOptions *options, const Device *device);
+bool run_has_logged(const Run *run, const char *line);
+bool run_has_saved(const Run *run, Moment moment);
+
+void run_save(void *context, Job *job); /* a listener's `save` */
+/* Writes a last checkpoint, when the server stops. */
+void run_suspend(Run *run);
+
+/* Sets room aside before a fit trains, so that a disk that fills meanwhile costs it nothing. */
+MUST_CHECK Status run_reserve_result(Run *run);
+/* At the job's end. The caller destroys the draft, whatever the outcome. */
+MUST_CHECK Status run_export(Run *run, Draft **draft);
 
 #endif

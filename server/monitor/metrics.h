@@ -18,6 +18,8 @@
     X(STEPS, COUNTER, "fitd_steps_total", NULL, "Steps of fits and evaluations.")                  \
     X(STEP_TIME, HISTOGRAM, "fitd_step_duration_seconds", NULL,                                    \
       "Mean time of a step, observed once for each execution.")                                    \
+    X(CHECKPOINT_TIME, HISTOGRAM, "fitd_checkpoint_duration_seconds", NULL,                        \
+      "Time for which a job stood still to write a checkpoint.")                                   \
     X(COMPILES, COUNTER, "fitd_compiles_total", NULL, "Plans that were not found in the cache.")   \
     X(CALLS, COUNTER, "fitd_calls_total", "code", "Calls that have ended, by their status.")       \
     X(CALL_TIME, HISTOGRAM, "fitd_call_duration_seconds", "method",                                \

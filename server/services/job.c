@@ -1,7 +1,9 @@
 /* fitd.v1.JobService */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "server/rpc/message.h"
 #include "server/services/requests.h"
 
 /* Submitting */
@@ -57,8 +59,8 @@ static Status take_lists(const Fitd__V1__FitRequest *request, Arena *arena, JobO
     return OK;
 }
 
-static Status submit_fit(RpcCall *call, const Fitd__V1__FitRequest *request, Fitd__V1__Job **job,
-                         Journal **journal) {
+static Status make_fit(RpcCall *call, const Fitd__V1__FitRequest *request, Fitd__V1__Job **job,
+                       Journal **journal) {
     Status status = OK;
     Recipe recipe = {
         .options = {
@@ -75,6 +77,7 @@ static Status submit_fit(RpcCall *call, const Fitd__V1__FitRequest *request, Fit
             .reset_states = request->reset_states,
             .validation_split = request->validation_split,
         }};
+    recipe.request_id = request->request_id;
     TRY(take_lists(request, rpc_scratch(call), &recipe.options));
     TRY(request_model(call, request->model, request->compile, &recipe));
     TRY(request_data(call, "data", request->data, &recipe, DATA_MAIN));
@@ -86,17 +89,65 @@ done:
     return status;
 }
 
-static Status submit_evaluation(RpcCall *call, const Fitd__V1__EvaluateRequest *request,
-                                Fitd__V1__Job **job, Journal **journal) {
+static Status make_evaluation(RpcCall *call, const Fitd__V1__EvaluateRequest *request,
+                              Fitd__V1__Job **job, Journal **journal) {
     Status status = OK;
     Recipe recipe = {.options = {.use = USE_EVALUATE,
                                  .batch_size = request->batch_size,
-                                 .steps = request->steps}};
+                                 .steps = request->steps},
+                     .request_id = request->request_id};
     TRY(request_model(call, request->model, request->compile, &recipe));
     TRY(request_data(call, "data", request->data, &recipe, DATA_MAIN));
     TRY(submit(call, &recipe, request->execution, job, journal));
 done:
     return status;
+}
+
+/* Leaves `job` NULL if no earlier request had the id. */
+static Status find_earlier(RpcCall *call, const char *request_id, Fitd__V1__JobKind kind,
+                           Fitd__V1__Job **job, Journal **journal) {
+    *job = NULL;
+    if (!*request_id) return OK;
+    if (strlen(request_id) > NAME_LIMIT)
+        return INVALID("request_id has %zu bytes, and the limit is %d", strlen(request_id),
+                       NAME_LIMIT);
+    const Services *services = services_of(call);
+    Status status =
+        store_job_find(services->store, rpc_owner(call), request_id, rpc_scratch(call), job);
+    if (status || !*job) return status;
+    if ((*job)->kind != kind)
+        return status_new(STATUS_ALREADY_EXISTS,
+                          "request_id is that of job %s, which is of another kind", (*job)->id);
+    *journal = jobs_journal(services->jobs, (*job)->id);
+    return OK;
+}
+
+/* A retry may overtake its first try, which the store then refuses. */
+static Status unless_overtaken(Status failure, RpcCall *call, const char *request_id,
+                               Fitd__V1__JobKind kind, Fitd__V1__Job **job, Journal **journal) {
+    if (!failure) return OK;
+    Status status = find_earlier(call, request_id, kind, job, journal);
+    if (!status && !*job) return failure;
+    status_free(failure);
+    return status;
+}
+
+static Status submit_fit(RpcCall *call, const Fitd__V1__FitRequest *request, Fitd__V1__Job **job,
+                         Journal **journal) {
+    const Fitd__V1__JobKind kind = FITD__V1__JOB_KIND__JOB_KIND_FIT;
+    Status status = find_earlier(call, request->request_id, kind, job, journal);
+    if (status || *job) return status;
+    status = make_fit(call, request, job, journal);
+    return unless_overtaken(status, call, request->request_id, kind, job, journal);
+}
+
+static Status submit_evaluation(RpcCall *call, const Fitd__V1__EvaluateRequest *request,
+                                Fitd__V1__Job **job, Journal **journal) {
+    const Fitd__V1__JobKind kind = FITD__V1__JOB_KIND__JOB_KIND_EVALUATE;
+    Status status = find_earlier(call, request->request_id, kind, job, journal);
+    if (status || *job) return status;
+    status = make_evaluation(call, request, job, journal);
+    return unless_overtaken(status, call, request->request_id, kind, job, journal);
 }
 
 static Status submit_job(RpcCall *call, const void *message) {

@@ -1,10 +1,14 @@
 #include "server/store/database.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
 
+#include "common/checked.h"
 #include "server/rpc/message.h"
+
+enum { RESERVE_BYTES = 16 << 20 }; /* at most */
 
 const TableKind db_tables[] = {
     [TABLE_MODELS] = {"models", "model", &fitd__v1__model__descriptor},
@@ -30,6 +34,10 @@ Status sql_checked(const Store *store, int result) {
     case SQLITE_DONE: return OK;
     case SQLITE_FULL:
     case SQLITE_NOMEM: code = STATUS_RESOURCE_EXHAUSTED; break;
+    case SQLITE_IOERR:
+        errno = sqlite3_system_errno(store->database);
+        if (errno) return status_from_errno("the database failed");
+        break;
     case SQLITE_CORRUPT:
     case SQLITE_NOTADB: code = STATUS_DATA_LOSS; break;
     default: break;
@@ -110,7 +118,8 @@ bool db_is_used(void *store, const char *digest) {
     status_free(
         sql_query(store,
                   "SELECT EXISTS (SELECT 1 FROM models WHERE id = ?1) OR EXISTS (SELECT 1 FROM"
-                  " datasets WHERE id = ?1) OR EXISTS (SELECT 1 FROM holds WHERE file = ?1)",
+                  " datasets WHERE id = ?1) OR EXISTS (SELECT 1 FROM holds WHERE file = ?1)"
+                  " OR EXISTS (SELECT 1 FROM checkpoints WHERE file = ?1)",
                   VALUES(TEXT(digest)), sql_read_integer, &used));
     return used;
 }
@@ -127,16 +136,42 @@ Status db_unlock(Store *store, Status status) {
     return status;
 }
 
-Status db_begin(Store *store, bool sync) {
+/* Lets the next transaction write over the log, which would otherwise grow. */
+static void rewind_log(Store *store) {
+    sqlite3_wal_checkpoint(store->database, NULL); /* if it fails, the next write says why */
+}
+
+/* Whatever fills the disk, jobs can store their events for a good while, and then their ends. */
+static void keep_room(Store *store, bool vital) {
+    const DiskBytes disk = files_disk_bytes(store->files);
+    const int64_t whole = min_i64(RESERVE_BYTES, disk.total / 16), lack = whole / 4 - disk.free;
+    int64_t bytes = store->reserve.bytes;
+    if (disk.free > 2 * whole) bytes = whole;
+    if (lack > 0) bytes = max_i64(bytes - lack, vital ? 0 : min_i64(bytes, whole / 2));
+    status_free(reserve_resize(store->files, &store->reserve, bytes));
+    if (lack > 0) rewind_log(store);
+}
+
+static Status begin(Store *store, bool sync, bool vital) {
     db_lock(store);
+    keep_room(store, vital);
     const char *sql =
         sync ? "PRAGMA synchronous = FULL; BEGIN" : "PRAGMA synchronous = NORMAL; BEGIN";
     return sql_checked(store, sqlite3_exec(store->database, sql, NULL, NULL, NULL));
 }
 
+Status db_begin(Store *store, bool sync) {
+    return begin(store, sync, false);
+}
+
+Status db_begin_vital(Store *store) {
+    return begin(store, true, true);
+}
+
 Status db_end(Store *store, Status status) {
     if (!status) status = sql_execute(store, "COMMIT", NULL);
     if (!sqlite3_get_autocommit(store->database)) status_free(sql_execute(store, "ROLLBACK", NULL));
+    if (status_code(status) == STATUS_RESOURCE_EXHAUSTED) rewind_log(store);
     for (int i = 0; i < store->suspect_count; i++)
         if (!db_is_used(store, store->suspects[i].text))
             files_remove(store->files, store->suspects[i].text);
@@ -161,14 +196,18 @@ Status db_let_go(Store *store, const char *holder, const char *role) {
         VALUES(TEXT(holder), TEXT(role)), db_read_suspect, NULL);
 }
 
-Status db_expire(Store *store) {
+Status db_expire_unused(Store *store, int64_t since) {
     Status status = OK;
     for (Table table = TABLE_MODELS; !status && table <= TABLE_DATASETS; table++) {
-        Sql sql =
-            sql_on_table(table, "DELETE FROM @ AS t WHERE keep_until < ? AND NOT EXISTS (SELECT 1"
-                                " FROM holds WHERE file = t.id AND holds.owner = t.owner"
-                                " AND role != 'inline') RETURNING id");
-        status = sql_query(store, sql.text, VALUES(INTEGER(time(NULL))), db_read_suspect, NULL);
+        Sql sql = sql_on_table(table, "DELETE FROM @ AS t WHERE (keep_until < ? OR used < ?)"
+                                      " AND NOT EXISTS (SELECT 1 FROM holds WHERE file = t.id AND"
+                                      " holds.owner = t.owner AND role != 'inline') RETURNING id");
+        status = sql_query(store, sql.text, VALUES(INTEGER(time(NULL)), INTEGER(since)),
+                           db_read_suspect, NULL);
     }
     return status;
+}
+
+Status db_expire(Store *store) {
+    return db_expire_unused(store, 0);
 }

@@ -17,6 +17,8 @@ struct Store {
     Arena arena;      /* cleared with each unlock */
     Digest *suspects; /* files that may have lost their last row in this transaction */
     int suspect_count;
+    Reserve reserve; /* for the database, when the disk is full */
+    bool stopping;
 };
 
 typedef struct {
@@ -61,6 +63,8 @@ MUST_CHECK Status db_unlock(Store *store, Status status);
 /* `db_end` follows, whatever the outcome, and commits if `status` is OK. A transaction that lets go
  * of a file must sync, or a power cut could bring back a row whose file is gone. */
 MUST_CHECK Status db_begin(Store *store, bool sync);
+/* With a sync, for what ends a job or frees the disk. It may use up the reserve. */
+MUST_CHECK Status db_begin_vital(Store *store);
 MUST_CHECK Status db_end(Store *store, Status status);
 
 MUST_CHECK Status db_migrate(Store *store);
@@ -82,6 +86,8 @@ MUST_CHECK Status db_hold(Store *store, const char *holder, const char *owner, c
 MUST_CHECK Status db_let_go(Store *store, const char *holder, const char *role);
 /* Deletes the models and datasets whose time is up, and that nothing holds. */
 MUST_CHECK Status db_expire(Store *store);
+/* And also those that were last used before a Unix time. */
+MUST_CHECK Status db_expire_unused(Store *store, int64_t since);
 
 /* Rows */
 
@@ -97,5 +103,10 @@ MUST_CHECK Status db_get(Store *store, Table table, const char *owner, const cha
                          void *info);
 MUST_CHECK Status db_add(Store *store, Table table, const char *owner, Draft *draft,
                          const void *info, int64_t keep_until);
+
+/* progress.c */
+
+MUST_CHECK Status db_call_open(Store *store, const Fitd__V1__Event *event);
+MUST_CHECK Status db_forget_progress(Store *store, const char *id);
 
 #endif

@@ -148,15 +148,45 @@ void hash_clear(Hash *hash) {
     hash->context = NULL;
 }
 
-Status files_check_room(const Files *files, int64_t bytes) {
+DiskBytes files_disk_bytes(const Files *files) {
     struct statvfs disk;
-    if (fstatvfs(files->folder, &disk) != 0 || disk.f_blocks == 0 ||
-        (uint64_t)bytes <= disk.f_bavail * disk.f_frsize)
-        return OK;
+    if (fstatvfs(files->folder, &disk) != 0 || disk.f_blocks == 0)
+        return (DiskBytes){INT64_MAX, INT64_MAX};
+    return (DiskBytes){(int64_t)(disk.f_blocks * disk.f_frsize),
+                       (int64_t)(disk.f_bavail * disk.f_frsize)};
+}
+
+Status files_check_room(const Files *files, int64_t bytes) {
+    const int64_t room = files_disk_bytes(files).free;
+    if (bytes <= room) return OK;
     return status_new(STATUS_RESOURCE_EXHAUSTED,
-                      "%" PRId64 " bytes do not fit on the server's disk, which has %" PRIu64
+                      "%" PRId64 " bytes do not fit on the server's disk, which has %" PRId64
                       " free",
-                      bytes, (uint64_t)(disk.f_bavail * disk.f_frsize));
+                      bytes, room);
+}
+
+Status reserve_resize(const Files *files, Reserve *reserve, int64_t bytes) {
+    Status status = OK;
+    if (!bytes) reserve_clear(reserve);
+    if (bytes == reserve->bytes) return OK;
+    Draft *draft = NULL;
+    TRY(reserve->bytes ? OK : draft_create(files, bytes, &draft));
+    const int file = draft ? draft->descriptor : reserve->descriptor;
+    const int result =
+        bytes < reserve->bytes ? ftruncate(file, bytes) : fallocate(file, 0, 0, bytes);
+    /* Some file systems cannot set room aside. */
+    if (result != 0 && errno != EOPNOTSUPP)
+        TRY(status_from_errno("cannot write to the data directory"));
+    *reserve = (Reserve){bytes, file};
+    if (draft) draft->descriptor = -1;
+done:
+    draft_destroy(draft);
+    return status;
+}
+
+void reserve_clear(Reserve *reserve) {
+    if (reserve->bytes) close(reserve->descriptor);
+    *reserve = (Reserve){0};
 }
 
 Status draft_create(const Files *files, int64_t expected_bytes, Draft **created) {

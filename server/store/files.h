@@ -27,6 +27,11 @@ Path files_path(const Files *files, const char *digest);
 Path files_database_path(const Files *files);
 /* A name in incoming/, or with "" that directory. */
 Path files_incoming_path(const Files *files, const char *name);
+typedef struct {
+    int64_t total, free; /* INT64_MAX where the disk does not tell */
+} DiskBytes;
+
+DiskBytes files_disk_bytes(const Files *files);
 /* Fails if the disk has no room for that many more bytes. */
 MUST_CHECK Status files_check_room(const Files *files, int64_t bytes);
 void files_remove(const Files *files, const char *digest);
@@ -34,6 +39,17 @@ void files_remove(const Files *files, const char *digest);
 /* Removes what a crash has left: every draft, and each file that `is_used` denies. */
 typedef bool FileTest(void *context, const char *digest);
 MUST_CHECK Status files_sweep(const Files *files, FileTest *is_used, void *context);
+
+/* Room on the disk that no other writer can take, as a file with no name, which a crash gives back.
+ * It starts zeroed. */
+typedef struct {
+    int64_t bytes;
+    int descriptor; /* if there are bytes */
+} Reserve;
+
+/* After a failure it is as it was. */
+MUST_CHECK Status reserve_resize(const Files *files, Reserve *reserve, int64_t bytes);
+void reserve_clear(Reserve *reserve);
 
 /* A SHA-256 on its way. It starts zeroed. */
 typedef struct {

@@ -20,12 +20,40 @@ Status store_job_add(Store *store, const JobChange *first, const JobInput *input
         TRY(db_hold(store, first->info->id, first->owner, input->id,
                     input->draft ? "inline" : "stored"));
     }
-    TRY(sql_execute(store, "INSERT INTO jobs (owner, id, info, description) VALUES (?, ?, ?, ?)",
+    TRY(sql_execute(store,
+                    "INSERT INTO jobs (owner, id, info, description, request)"
+                    " VALUES (?, ?, ?, ?, nullif(?, ''))",
                     VALUES(TEXT(first->owner), TEXT(first->info->id), MESSAGE(first->info),
-                           TEXT(first->description))));
+                           TEXT(first->description), TEXT(first->info->request_id))));
     TRY(add_event(store, first));
 done:
     return db_end(store, status);
+}
+
+Status store_job_find(Store *store, const char *owner, const char *request_id, Arena *arena,
+                      Fitd__V1__Job **job) {
+    Cell cell = {arena, &fitd__v1__job__descriptor, NULL};
+    db_lock(store);
+    Status status = sql_query(store, "SELECT info FROM jobs WHERE owner = ? AND request = ?",
+                              VALUES(TEXT(owner), TEXT(request_id)), sql_read_cell, &cell);
+    *job = cell.value;
+    return db_unlock(store, status);
+}
+
+static Status end_job(Store *store, const char *id) {
+    Status status = OK;
+    for (Table table = TABLE_MODELS; table <= TABLE_DATASETS; table++) {
+        Sql sql = sql_on_table(table, "UPDATE @ SET used = unixepoch() WHERE (id, owner) IN"
+                                      " (SELECT file, owner FROM holds WHERE holder = ?)");
+        TRY(sql_execute(store, sql.text, VALUES(TEXT(id))));
+    }
+    TRY(sql_execute(store, "UPDATE jobs SET finished = unixepoch() WHERE id = ?",
+                    VALUES(TEXT(id))));
+    TRY(db_let_go(store, id, "stored"));
+    TRY(db_let_go(store, id, "call"));
+    TRY(db_forget_progress(store, id));
+done:
+    return status;
 }
 
 Status store_job_change(Store *store, const JobChange *change) {
@@ -33,22 +61,23 @@ Status store_job_change(Store *store, const JobChange *change) {
     const Fitd__V1__Event *event = change->event;
     bool finished = change->info && job_state_is_final(change->info->state);
     int64_t epochs = event->kind_case == FITD__V1__EVENT__KIND_EPOCH ? event->epoch->epoch + 1 : 0;
-    TRY(db_begin(store, finished || change->model));
+    const bool running =
+        change->info && change->info->state == FITD__V1__JOB_STATE__JOB_STATE_RUNNING;
+    TRY(finished ? db_begin_vital(store) : db_begin(store, change->model != NULL));
     TRY(add_event(store, change));
+    if (event->kind_case == FITD__V1__EVENT__KIND_CALL) TRY(db_call_open(store, event));
     TRY(sql_execute(
         store,
         "UPDATE jobs SET info = coalesce(?, info), description = coalesce(?, description),"
-        " finished = ?, epochs = max(epochs, ?) WHERE id = ?",
-        VALUES(MESSAGE(change->info), TEXT(change->description), INTEGER(finished), INTEGER(epochs),
-               TEXT(event->job_id))));
+        " running = iif(?1 IS NULL, running, ?), epochs = max(epochs, ?) WHERE id = ?",
+        VALUES(MESSAGE(change->info), TEXT(change->description),
+               INTEGER(running && !store->stopping), INTEGER(epochs), TEXT(event->job_id))));
     if (change->overwrites) TRY(db_let_go(store, event->job_id, change->role));
     if (change->model) {
         TRY(db_add(store, TABLE_MODELS, change->owner, change->model, change->model_info, 0));
         TRY(db_hold(store, event->job_id, change->owner, change->model->digest.text, change->role));
     }
-    if (finished)
-        TRY(sql_execute(store, "DELETE FROM holds WHERE holder = ? AND role IN ('stored', 'call')",
-                        VALUES(TEXT(event->job_id))));
+    if (finished) TRY(end_job(store, event->job_id));
     if (finished || change->overwrites) TRY(db_expire(store));
 done:
     return db_end(store, status);
@@ -56,7 +85,7 @@ done:
 
 Status store_job_cancel(Store *store, const char *owner, const char *id) {
     Status status = OK;
-    TRY(db_begin(store, true));
+    TRY(db_begin_vital(store));
     TRY(sql_execute(store,
                     "UPDATE jobs SET cancelled = 1 WHERE id = ? AND owner = ? AND NOT finished",
                     VALUES(TEXT(id), TEXT(owner))));
@@ -96,20 +125,23 @@ static Status read_unfinished(Store *store, sqlite3_stmt *row, void *context) {
     UnfinishedJob *job = ARENA_PUSH(list->arena, list->jobs, list->count);
     if (!job) return status_out_of_memory();
     *job = (UnfinishedJob){sql_text(row, 0, list->arena), sql_text(row, 1, list->arena),
-                           sqlite3_column_int64(row, 2), sqlite3_column_int64(row, 3),
-                           sqlite3_column_int(row, 4)};
+                           sqlite3_column_int64(row, 2),  sqlite3_column_int64(row, 3),
+                           sqlite3_column_int64(row, 4),  sqlite3_column_int(row, 5)};
     return job->owner && job->id ? OK : status_out_of_memory();
 }
 
 Status store_jobs_restart(Store *store, Arena *arena, UnfinishedJob **jobs, int *count) {
     Status status = OK;
     Unfinished list = {.arena = arena};
-    TRY(db_begin(store, true));
+    TRY(db_begin_vital(store));
     TRY(db_expire(store));
-    TRY(sql_execute(store, "UPDATE jobs SET restarts = restarts + 1 WHERE NOT finished", NULL));
+    TRY(sql_execute(store,
+                    "UPDATE jobs SET restarts = restarts + 1, crashes = crashes + running,"
+                    " running = 0 WHERE NOT finished",
+                    NULL));
     TRY(sql_query(store,
-                  "SELECT owner, id, restarts, epochs, cancelled FROM jobs WHERE NOT finished"
-                  " ORDER BY number",
+                  "SELECT owner, id, restarts, epochs, crashes, cancelled FROM jobs"
+                  " WHERE NOT finished ORDER BY number",
                   NULL, read_unfinished, &list));
 done:
     *jobs = list.jobs;

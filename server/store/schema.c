@@ -9,18 +9,33 @@ enum { APPLICATION_ID = 0x66697464 }; /* "fitd" */
 /* Each script takes the database from the format of its index to the next. */
 static const char *const migrations[] = {
     /* A model's or dataset's id is its file's name. `number` orders the listings. The row stays
-     * until the Unix time `keep_until`, and then for as long as a job holds it. */
+     * until the Unix time `keep_until`, and then for as long as it is held. `used` is when it
+     * was last uploaded, or a job that read it ended. */
     "CREATE TABLE models (number INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT NOT NULL,"
-    "  id TEXT NOT NULL, info BLOB NOT NULL, keep_until INTEGER NOT NULL, UNIQUE (id, owner));"
+    "  id TEXT NOT NULL, info BLOB NOT NULL, keep_until INTEGER NOT NULL,"
+    "  used INTEGER NOT NULL DEFAULT (unixepoch()), UNIQUE (id, owner));"
     "CREATE TABLE datasets (number INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT NOT NULL,"
-    "  id TEXT NOT NULL, info BLOB NOT NULL, keep_until INTEGER NOT NULL, UNIQUE (id, owner));"
+    "  id TEXT NOT NULL, info BLOB NOT NULL, keep_until INTEGER NOT NULL,"
+    "  used INTEGER NOT NULL DEFAULT (unixepoch()), UNIQUE (id, owner));"
+    /* `finished` is a Unix time, or 0. `epochs` counts those that have their event. */
     "CREATE TABLE jobs (number INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT NOT NULL,"
     "  id TEXT NOT NULL UNIQUE, info BLOB NOT NULL, description TEXT NOT NULL,"
     "  finished INTEGER NOT NULL DEFAULT 0, cancelled INTEGER NOT NULL DEFAULT 0,"
-    "  restarts INTEGER NOT NULL DEFAULT 0, epochs INTEGER NOT NULL DEFAULT 0);"
+    "  restarts INTEGER NOT NULL DEFAULT 0, epochs INTEGER NOT NULL DEFAULT 0,"
+    "  running INTEGER NOT NULL DEFAULT 0, crashes INTEGER NOT NULL DEFAULT 0, request TEXT);"
     "CREATE INDEX models_by_owner ON models (owner, number);"
     "CREATE INDEX datasets_by_owner ON datasets (owner, number);"
     "CREATE INDEX jobs_by_owner ON jobs (owner, number);"
+    "CREATE UNIQUE INDEX jobs_by_request ON jobs (owner, request) WHERE request IS NOT NULL;"
+    "CREATE INDEX jobs_by_end ON jobs (finished) WHERE finished > 0;"
+    /* See progress.h for these two. */
+    "CREATE TABLE checkpoints (number INTEGER PRIMARY KEY, job TEXT NOT NULL, file TEXT NOT NULL,"
+    "  sequence INTEGER NOT NULL, UNIQUE (job, file));"
+    "CREATE INDEX checkpoints_by_file ON checkpoints (file);"
+    "CREATE TABLE calls (job TEXT NOT NULL, epoch INTEGER NOT NULL, step INTEGER NOT NULL,"
+    "  callback INTEGER NOT NULL, sequence INTEGER NOT NULL, open INTEGER NOT NULL DEFAULT 1,"
+    "  answer BLOB, PRIMARY KEY (job, epoch, step, callback)) WITHOUT ROWID;"
+    "CREATE INDEX open_calls ON calls (job, sequence) WHERE open;"
     "CREATE TABLE events (job TEXT NOT NULL, sequence INTEGER NOT NULL, owner TEXT NOT NULL,"
     "  event BLOB NOT NULL, PRIMARY KEY (job, sequence)) WITHOUT ROWID;"
     /* What keeps a file, and the owner's model or dataset of that id. A job holds a 'stored' input
@@ -50,6 +65,9 @@ Status db_migrate(Store *store) {
                           "it has format %" PRId64
                           " from a newer fitd, and this one reads up to %d",
                           format, COUNT_OF(migrations));
+    /* What is deleted goes back to the disk, and a long transaction leaves no long log behind. */
+    if (!objects) TRY(sql_execute(store, "PRAGMA auto_vacuum = FULL", NULL));
+    TRY(sql_execute(store, "PRAGMA journal_size_limit = 4194304", NULL));
     TRY(sql_execute(store, "PRAGMA journal_mode = WAL", NULL));
     for (; format < COUNT_OF(migrations); format++) {
         const char *script = arena_printf(

@@ -1,11 +1,12 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "common/checked.h"
 #include "server/store/database.h"
 
-enum { DEFAULT_PAGE = 100, LARGEST_PAGE = 1000, PAGE_BYTES = 1 << 20 };
+enum { DEFAULT_PAGE = 100, LARGEST_PAGE = 1000, PAGE_BYTES = 1 << 20, JOBS_AT_A_TIME = 100 };
 
 Status store_open(const char *directory, Store **opened) {
     Status status = OK;
@@ -30,6 +31,7 @@ done:
 void store_close(Store *store) {
     if (!store) return;
     sqlite3_close(store->database);
+    reserve_clear(&store->reserve);
     files_close(store->files);
     arena_clear(&store->arena);
     pthread_mutex_destroy(&store->lock);
@@ -129,7 +131,8 @@ Status store_list(Store *store, Table table, const char *owner, int32_t size, co
 Status db_add(Store *store, Table table, const char *owner, Draft *draft, const void *info,
               int64_t keep_until) {
     Sql sql = sql_on_table(table, "INSERT INTO @ (owner, id, info, keep_until) VALUES (?, ?, ?, ?)"
-                                  " ON CONFLICT DO UPDATE SET keep_until = max(keep_until, ?4)");
+                                  " ON CONFLICT DO UPDATE SET keep_until = max(keep_until, ?4),"
+                                  " used = unixepoch()");
     Status status = db_install(store, draft);
     if (status) return status;
     return sql_execute(
@@ -165,7 +168,8 @@ Status store_upload_find(Store *store, const char *owner, const char *digest, in
     Cell cell = {arena, &fitd__v1__dataset__descriptor, NULL};
     TRY(db_begin(store, true));
     TRY(sql_query(store,
-                  "UPDATE datasets SET keep_until = max(keep_until, ?3) WHERE owner = ?1 AND id ="
+                  "UPDATE datasets SET keep_until = max(keep_until, ?3), used = unixepoch()"
+                  " WHERE owner = ?1 AND id ="
                   " (SELECT dataset FROM uploads WHERE owner = ?1 AND digest = ?2)"
                   " RETURNING info, owner",
                   VALUES(TEXT(owner), TEXT(digest), INTEGER(keep_until)), read_info, &cell));
@@ -188,26 +192,45 @@ static Status release_file(Store *store, Table table, const char *owner, const c
                       (const char *)job.value);
 }
 
-static Status release_job(Store *store, const Fitd__V1__Job *job) {
-    Status status = OK;
-    if (!job_state_is_final(job->state))
-        return status_new(STATUS_FAILED_PRECONDITION, "job %s is unfinished; cancel it first",
-                          job->id);
-    TRY(sql_execute(store, "DELETE FROM events WHERE job = ?", VALUES(TEXT(job->id))));
-    TRY(db_let_go(store, job->id, NULL));
-    TRY(db_expire(store)); /* the result stays if it is an upload too, or another job holds it */
-done:
-    return status;
+/* `db_expire` follows: the result stays if it is an upload too, or something else holds it. */
+static Status release_job(Store *store, const char *id) {
+    Status status = sql_execute(store, "DELETE FROM events WHERE job = ?", VALUES(TEXT(id)));
+    return status ? status : db_let_go(store, id, NULL);
 }
 
 Status store_delete(Store *store, Table table, const char *owner, const char *id) {
     Status status = OK;
-    void *info = NULL;
-    TRY(db_begin(store, true));
-    TRY(db_get(store, table, owner, id, &store->arena, (void *)&info));
-    TRY(table == TABLE_JOBS ? release_job(store, info) : release_file(store, table, owner, id));
+    Fitd__V1__Job *job = NULL;
+    TRY(db_begin_vital(store));
+    TRY(db_get(store, table, owner, id, &store->arena, table == TABLE_JOBS ? (void *)&job : NULL));
+    if (job && !job_state_is_final(job->state))
+        TRY(status_new(STATUS_FAILED_PRECONDITION, "job %s is unfinished; cancel it first", id));
+    TRY(job ? release_job(store, id) : release_file(store, table, owner, id));
     TRY(sql_execute(store, sql_on_table(table, "DELETE FROM @ WHERE id = ? AND owner = ?").text,
                     VALUES(TEXT(id), TEXT(owner))));
+    TRY(db_expire(store));
 done:
+    return db_end(store, status);
+}
+
+static Status read_expired_job(Store *store, sqlite3_stmt *row, void *count) {
+    const char *id = sql_text(row, 0, &store->arena);
+    ++*(int *)count;
+    return id ? release_job(store, id) : status_out_of_memory();
+}
+
+Status store_expire(Store *store, int64_t job_seconds, int64_t upload_seconds, bool *more) {
+    Status status = OK;
+    const int64_t now = time(NULL);
+    int count = 0;
+    TRY(db_begin_vital(store));
+    TRY(sql_query(store,
+                  "DELETE FROM jobs WHERE number IN (SELECT number FROM jobs"
+                  " WHERE finished > 0 AND finished < ? LIMIT ?) RETURNING id",
+                  VALUES(INTEGER(job_seconds ? now - job_seconds : 0), INTEGER(JOBS_AT_A_TIME)),
+                  read_expired_job, &count));
+    TRY(db_expire_unused(store, upload_seconds ? now - upload_seconds : 0));
+done:
+    *more = !status && count == JOBS_AT_A_TIME;
     return db_end(store, status);
 }

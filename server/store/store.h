@@ -55,6 +55,11 @@ MUST_CHECK Status store_upload_find(Store *store, const char *owner, const char 
 /* Gives FAILED_PRECONDITION for an unfinished job, and for what a job still needs. */
 MUST_CHECK Status store_delete(Store *store, Table table, const char *owner, const char *id);
 
+/* Deletes temporary uploads whose time is up, jobs that ended so long ago, and models and datasets
+ * that have been of no use for so long. 0 seconds is for ever. It may leave `more` to do. */
+MUST_CHECK Status store_expire(Store *store, int64_t job_seconds, int64_t upload_seconds,
+                               bool *more);
+
 static inline bool job_state_is_final(Fitd__V1__JobState state) {
     return state == FITD__V1__JOB_STATE__JOB_STATE_SUCCEEDED ||
            state == FITD__V1__JOB_STATE__JOB_STATE_FAILED ||
@@ -80,8 +85,12 @@ typedef struct {
     bool overwrites;  /* the job lets go of what it held in that role */
 } JobChange;
 
+/* Fails if the owner has a job with the same `request_id`. */
 MUST_CHECK Status store_job_add(Store *store, const JobChange *first, const JobInput *inputs,
                                 int input_count);
+/* The owner's job with that `request_id`, or NULL. */
+MUST_CHECK Status store_job_find(Store *store, const char *owner, const char *request_id,
+                                 Arena *arena, Fitd__V1__Job **job);
 /* Every change survives the server's death. Only one that ends the job or has a model waits for a
  * sync, and so survives the machine's too, along with all before it. */
 MUST_CHECK Status store_job_change(Store *store, const JobChange *change);
@@ -98,6 +107,7 @@ typedef struct {
     const char *owner, *id;
     int64_t restarts; /* of the server while the job was unfinished, this one included */
     int64_t epochs;   /* that have their event */
+    int64_t crashes;  /* in which it was running */
     bool cancelled;
 } UnfinishedJob;
 

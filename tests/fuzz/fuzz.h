@@ -9,7 +9,7 @@
 
 typedef Status FuzzTarget(Bytes input);
 
-MUST_CHECK FuzzTarget fuzz_model, fuzz_request, fuzz_tokens;
+MUST_CHECK FuzzTarget fuzz_checkpoint, fuzz_model, fuzz_request, fuzz_tokens;
 MUST_CHECK FuzzTarget fuzz_npy, fuzz_idx, fuzz_csv, fuzz_bmp, fuzz_bundle;
 
 /* Writes a dataset as the server stores it, which reads each of its bytes, and reads that back. */

@@ -17,9 +17,11 @@ typedef struct {
 } Target;
 
 static const Target targets[] = {
-    {"bmp", fuzz_bmp, false},         {"bundle", fuzz_bundle, false}, {"csv", fuzz_csv, false},
-    {"idx", fuzz_idx, false},         {"model", fuzz_model, true},    {"npy", fuzz_npy, false},
-    {"request", fuzz_request, false}, {"tokens", fuzz_tokens, false},
+    {"bmp", fuzz_bmp, false},       {"bundle", fuzz_bundle, false},
+    {"csv", fuzz_csv, false},       {"checkpoint", fuzz_checkpoint, false},
+    {"idx", fuzz_idx, false},       {"model", fuzz_model, true},
+    {"npy", fuzz_npy, false},       {"request", fuzz_request, false},
+    {"tokens", fuzz_tokens, false},
 };
 
 static const Target *choose_target(int argc, char **argv) {

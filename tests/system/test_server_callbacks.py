@@ -167,14 +167,30 @@ def test_a_waiting_job_can_be_cancelled(server):
 
 
 @pytest.mark.parametrize("end", ["stop", "kill"])
-def test_a_waiting_job_outlives_the_server(start_server, end):
-    server = start_server()
-    job, _ = submit_waiting(server, model=True)
-    getattr(server, end)()
-    events = list(wire.watch(server.start(), job.id))
-    assert warnings(events)[-1] == f"the server restarted, {GOES_ON}"
-    assert len(wire.history(events)) == 2
-    assert wire.states(events)[-1] == "SUCCEEDED"
+def test_a_call_stays_open_through_a_restart_and_answers_are_remembered(start_server, end):
+    def steer(server, restarts):
+        callbacks = [
+            callback("ClientCallback", model=True),
+            callback("EarlyStopping", monitor="score", mode="min", patience=2),
+        ]
+        job = wire.submit(server, epochs=9, callbacks=callbacks, execution={"seed": 1})
+        events, count = [], 0
+        while not events or not wire.final(events).HasField("end_time"):
+            events.append(next(wire.watch(server, job.id, events[-1].sequence if events else 0)))
+            if not events[-1].HasField("call"):
+                continue
+            call, count = events[-1].call, count + 1
+            if count in restarts:
+                getattr(server, end)()
+                server.start()
+            logs = [{"name": "score", "value": count}] if call.model_id else []
+            assert not logs or wire.download(server, call.model_id)
+            answer(server, events[-1], learning_rate=0.1 / count, logs=logs)
+        assert count == 6
+        return wire.history(events), wire.final(events).result_model_id
+
+    server = start_server("--max-crashes", 4)
+    assert steer(server, restarts=(1, 4, 5)) == steer(server, restarts=())
 
 
 def test_fitctl_passes_arguments_and_callbacks(server, tmp_path):
