@@ -107,7 +107,6 @@ static Status serve(const Flags *flags, const Host *host, ServerLog *log, const 
     if (flags->tokens) TRY(tokens_open(flags->tokens, logger, &tokens));
     TRY(metrics_create(&services.metrics));
     TRY(health_create(&services.health));
-    TRY(imports_create(&services.imports));
     TRY(devices_open(flags, logger, &devices));
     TRY(store_open(flags->data_dir, &services.store));
     partials_expire(store_files(services.store), flags->temporary_ttl);
@@ -158,7 +157,6 @@ done:
     jobs_destroy(services.jobs);
     store_close(services.store);
     devices_close(&devices);
-    imports_destroy(services.imports);
     health_destroy(services.health);
     tokens_close(tokens);
     metrics_destroy(services.metrics);

@@ -76,6 +76,12 @@ Status import_check_room(const Import *import, int64_t bytes) {
                       import->disk_room);
 }
 
+Status import_count_pixels(Import *import, int64_t pixels) {
+    enum { FEW_PIXELS = 1 << 24 };
+    if ((import->pixels += pixels) <= FEW_PIXELS || !import->spec.grows_large) return OK;
+    return import->spec.grows_large(import->spec.context);
+}
+
 Status import_skip(Import *import, const char *name, const char *reason) {
     DatasetOrigin *origin = &import->origin;
     if (++origin->skipped_total > LISTED_SKIPPED) return OK;

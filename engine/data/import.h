@@ -21,6 +21,9 @@ typedef struct {
     const char *directory; /* for the scratch files; NULL keeps them in memory */
     /* Asked every few milliseconds. May be NULL. */
     bool (*cancelled)(void *context);
+    /* Asked before each image that takes the import past a few photos' worth of pixels. A failure
+     * other than INVALID_ARGUMENT ends the import. May be NULL. */
+    Status (*grows_large)(void *context);
     void *context;
 } ImportSpec;
 

@@ -318,6 +318,18 @@ static void read_members(const Scope *s, json_t *layers, bool trainable) {
     }
 }
 
+/* No more than it has as text. Tensors count as connections. */
+static int64_t json_bytes(json_t *json) {
+    if (json_has_class(json, "__keras_tensor__")) return 0;
+    int64_t bytes = 1 + (int64_t)json_string_length(json);
+    const char *key;
+    json_t *value;
+    size_t i;
+    json_object_foreach(json, key, value) bytes += (int64_t)strlen(key) + 3 + json_bytes(value);
+    json_array_foreach(json, i, value) bytes += 1 + json_bytes(value);
+    return bytes;
+}
+
 /* Each call of a shared model lowers all of it again, so a short config can ask for very many. */
 static void count_links(Reader *r, Network *n) {
     n->links = n->output_count;
@@ -325,9 +337,13 @@ static void count_links(Reader *r, Network *n) {
         const Node *node = n->nodes[i];
         const Network *nested = node->member->layer->network;
         n->links += node->source_count + node->argument_count + (nested ? nested->links : 0);
+        n->bytes += nested ? nested->bytes : node->member->layer->config_bytes;
+        for (int k = 0; k < node->argument_count; k++) n->bytes += json_bytes(node->arguments[k].json);
     }
     const int64_t limit = (int64_t)r->model->limits.nodes * LINKS_PER_NODE;
     within_limit(r, n->links, (int)min_i64(limit, INT32_MAX), "connections");
+    within_limit(r, n->bytes, (int)min_i64(2 * r->model->limits.json_bytes, INT32_MAX),
+                 "bytes of JSON, with a shared layer counted for each of its calls");
 }
 
 static void read_network(Reader *r, Config *c, Layer *layer, json_t *layers, Network kind) {
@@ -451,6 +467,7 @@ static Layer *read_layer(Reader *r, json_t *json, bool trainable) {
     if (r->depth) entry.layer = c.layer = layer->name;
 
     const char *module = read_class(r, &entry, &c, layer);
+    if (layer->layer_class) layer->config_bytes = json_bytes(layer->config);
     if (module && !config_take(&entry, "module")) config_set(&entry, "module", json_string(module));
     if (!config_take(&entry, "registered_name")) config_set(&entry, "registered_name", json_null());
     for (int i = 0; i < COUNT_OF(read_elsewhere); i++) config_take(&entry, read_elsewhere[i]);

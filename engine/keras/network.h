@@ -13,6 +13,7 @@ typedef struct Node Node;
 typedef struct {
     const char *name, *class_name;
     json_t *config;
+    int64_t config_bytes; /* roughly, and 0 for a nested model */
     /* An InputLayer, a nested model, a supported layer, or else one that has a problem. */
     bool is_input;
     Port port;
@@ -65,6 +66,7 @@ struct Network {
     bool open_input; /* a Sequential with no Input: its one input is whatever comes */
     int64_t calls;   /* of layers in one run, through nested models */
     int64_t links;   /* their inputs and arguments, and the outputs, counted likewise */
+    int64_t bytes;   /* of JSON, roughly, that those calls read */
     int nesting;
 };
 

@@ -97,6 +97,7 @@ void network_order(Network *network, Problems *problems) {
             walk_from(&walk, &(Source){.node = &member->nodes[k]}); /* to have its fields checked */
         }
     }
+    if (!network->members) return;
     qsort((void *)network->members, (size_t)network->member_count, sizeof(Member *),
           compare_members);
 }

@@ -209,7 +209,7 @@ void layer_pad_window(Call *c, Window *window, Shape input, bool may_be_causal);
 Value *layer_weight(Call *c, const char *name, Shape shape, const char *initializer);
 /* One that has no fields in the config. */
 Value *layer_filled_weight(Call *c, const char *name, Shape shape, Fill fill);
-/* One that gradients never train. */
+/* One that gradients never train. With no `initializer` it has no field, and starts at 0. */
 const Variable *layer_statistic(Call *c, const char *name, Shape shape, const char *initializer);
 /* Passes over the fields of a weight that an option has switched off. */
 void layer_omit_weight(Call *c, const char *name);

@@ -231,7 +231,8 @@ static Value *rms_normalization(Call *c) {
     const unsigned axes = read_axes(c, shape.rank);
     const double epsilon = config_number(c->config, "epsilon", 1e-6, 0, INFINITY);
     /* As in Keras, it lines up with the last axes, whichever were named. */
-    Value *scale = layer_weight(c, "scale", weight_shape(c, shape, axes), "ones");
+    const Fill ones = {.kind = FILL_CONSTANT, .a = 1};
+    Value *scale = layer_filled_weight(c, "scale", weight_shape(c, shape, axes), ones);
     x = graph_multiply(g, x, inverse_deviation(g, mean_square(g, x, axes), epsilon));
     return graph_multiply(g, x, scale);
 }

@@ -56,9 +56,9 @@ static Value *normalization(Call *c) {
         config_problem(c->config, given_mean ? "variance" : "mean", "is required beside the %s",
                        given_mean ? "mean" : "variance");
     } else if (c->lowering->has_weights) {
-        mean = graph_variable(g, layer_statistic(c, "mean", kept, "zeros"));
-        variance = graph_variable(g, layer_statistic(c, "variance", kept, "ones"));
-        layer_statistic(c, "count", SCALAR, "zeros");
+        mean = graph_variable(g, layer_statistic(c, "mean", kept, NULL));
+        variance = graph_variable(g, layer_statistic(c, "variance", kept, NULL));
+        layer_statistic(c, "count", SCALAR, NULL);
     } else {
         config_problem(c->config, "mean",
                        "adapted statistics are weights, which JSON does not hold; send a .keras "

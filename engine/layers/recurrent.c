@@ -284,7 +284,7 @@ static Value *recurrent(Call *c) {
     const bool return_sequences = config_bool(config, "return_sequences", false);
     const bool zero_masked = config_bool(config, "zero_output_for_mask", false) && s.mask;
     config_bool(config, "unroll", false); /* these two only choose an implementation */
-    config_take(config, "use_cudnn");
+    if (c->variant == CELL_GRU || c->variant == CELL_LSTM) config_take(config, "use_cudnn");
     if (config_bool(config, "go_backwards", false)) {
         s.x = graph_slice(g, s.x, 0, s.steps - 1, s.steps, -1);
         s.mask = graph_slice(g, s.mask, 0, s.steps - 1, s.steps, -1);

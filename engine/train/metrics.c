@@ -204,6 +204,14 @@ static const MetricClass metrics[] = {
 
 const Catalog metric_catalog = CATALOG("keras.metrics", metrics);
 
+/* Keras would not find these in a trained file's list of metrics. */
+static const char *const loss_names[] = {
+    "Huber huber LogCosh log_cosh Dice dice Tversky tversky kld KLD crossentropy ce",
+    "BinaryFocalCrossentropy binary_focal_crossentropy",
+    "CategoricalFocalCrossentropy categorical_focal_crossentropy",
+};
+static const Catalog only_losses = CATALOG("keras.losses", loss_names);
+
 static const char *metric_name(Score *s, json_t *object, const char *usual) {
     if (!json_is_object(object) || json_has_class(object, "function")) return object_name(object);
     const char *name =
@@ -237,6 +245,12 @@ Report metric_build(Score *s, Config *compile, const char *field, json_t *object
         const bool shadowed =
             !json_has_class(object, "function") && catalog_find(&metric_catalog, name);
         const LossClass *loss = shadowed ? NULL : catalog_find(&loss_catalog, name);
+        if (loss && !json_has_class(object, "function") && catalog_find(&only_losses, name)) {
+            config_problem(compile, field,
+                           "Keras has no metric \"%s\"; give the loss as a function, or as an "
+                           "object with the module keras.losses", name);
+            return (Report){0};
+        }
         Catalog catalog = loss ? loss_catalog : metric_catalog;
         catalog.module = metric_catalog.module;
         const void *entry = config_object(compile, field, object, &catalog, &config);

@@ -25,6 +25,7 @@ enum {
     STATUS_TEXT_BYTES = 6000, /* once percent-encoded; stock clients take 8 KB of metadata */
     PING_INTERVAL_MS = 5000,  /* so that a client's 10 s stays clear of it, jitter included */
     GRACE_SECONDS = 1,
+    TURNS = 2,
 };
 
 typedef enum { OP_ACCEPT, OP_RECEIVE, OP_SEND, OP_CLOSE, OP_COUNT } Operation;
@@ -33,6 +34,8 @@ typedef struct {
     RpcCall *call;
     Operation operation;
 } Tag;
+
+typedef Status Step(RpcCall *call);
 
 struct RpcCall {
     Rpc *rpc;
@@ -50,11 +53,15 @@ struct RpcCall {
     bool in_flight[OP_COUNT];
     bool scheduled; /* it is in the queue, or a thread is running it */
     bool received, woken, broken;
+    TAILQ_ENTRY(RpcCall) line_link;
 
     /* For the thread that runs it: */
     bool started, wants_request, sent_metadata, finished, released;
     grpc_byte_buffer *request, *response, *sending;
     grpc_slice status_text;
+    void *message; /* the request, in `scratch` */
+    bool in_line, missed_turn;
+    Step *repeat; /* the step that missed it */
     int cancelled;
     Arena scratch;
     void *state;
@@ -71,6 +78,7 @@ struct Rpc {
     pthread_mutex_t lock;
     pthread_cond_t work, drained;
     STAILQ_HEAD(, RpcCall) runnable;
+    TAILQ_HEAD(, RpcCall) line; /* the first TURNS have their turn */
     int64_t calls; /* that exist, those that wait for a client included */
     /* Those that were let in. Anyone can open the second kind, so each has the limit to itself. */
     int64_t open, open_to_all;
@@ -173,8 +181,6 @@ static void flush(RpcCall *call, Status status) {
     start_batch(call, OP_SEND, ops, count);
 }
 
-typedef Status Step(RpcCall *call);
-
 static bool has_path(const RpcMethod *method, const char *path, size_t length) {
     size_t service = strlen(method->service), name = strlen(method->name);
     return length == service + name + 2 && path[0] == '/' && path[service + 1] == '/' &&
@@ -249,11 +255,10 @@ static Status unpack_request(RpcCall *call, void **request) {
 static Status step_receive(RpcCall *call) {
     const RpcHandler *handler = call->method->handler;
     bool streams = call->method->kind & RPC_CLIENT_STREAMS;
-    if (call->request) {
-        void *request = NULL;
+    if (call->request || call->message) {
         call->wants_request = streams;
-        Status status = unpack_request(call, &request);
-        return status ? status : handler->receive(call, request);
+        Status status = call->request ? unpack_request(call, &call->message) : OK;
+        return status ? status : handler->receive(call, call->message);
     }
     if (!streams) return INVALID("the call has no request");
     if (handler->end) return handler->end(call);
@@ -269,10 +274,28 @@ static void release(RpcCall *call, StatusCode code) {
     if (!call->finished) grpc_call_cancel(call->core, NULL); /* completes what is in flight */
 }
 
+static void schedule(RpcCall *call);
+
+/* Under the lock, for a call in the line. */
+static bool has_turn(const RpcCall *call) {
+    const RpcCall *each = TAILQ_FIRST(&call->rpc->line);
+    for (int i = 1; i < TURNS && each != call; i++) each = TAILQ_NEXT(each, line_link);
+    return each == call;
+}
+
+/* Under the lock. */
+static void leave_line(RpcCall *call) {
+    call->in_line = false;
+    TAILQ_REMOVE(&call->rpc->line, call, line_link);
+    RpcCall *each = TAILQ_FIRST(&call->rpc->line);
+    for (int i = 0; each && i < TURNS; i++, each = TAILQ_NEXT(each, line_link)) schedule(each);
+}
+
 /* Under the lock. NULL if the call has to wait. */
 static Step *next_step(RpcCall *call) {
     if (!call->started) return step_start;
     if (call->finished || call->broken || call->in_flight[OP_SEND]) return NULL;
+    if (call->repeat) return has_turn(call) ? call->repeat : NULL;
     if (call->woken && call->method->handler->resume) {
         call->woken = false;
         return call->method->handler->resume;
@@ -284,28 +307,40 @@ static Step *next_step(RpcCall *call) {
     return call->wants_request ? step_read : NULL;
 }
 
+static void take_step(RpcCall *call, Step *step) {
+    call->missed_turn = false;
+    Status status = call->method ? caller_recheck(&call->caller, call->rpc->options.tokens) : OK;
+    if (!status) status = step(call);
+    if (call->missed_turn) {
+        call->repeat = step;
+    } else {
+        /* A client that hears of a failure finds nothing of the call left behind. */
+        if (status) call->finished = true;
+        if (call->finished) release(call, status_code(status));
+        flush(call, status);
+    }
+    status_free(status);
+}
+
 /* Takes every step that the call is ready for, and destroys it after the last. */
 static void run(RpcCall *call) {
     pthread_mutex_t *lock = &call->rpc->lock;
-    Tokens *tokens = call->rpc->options.tokens;
     pthread_mutex_lock(lock);
     for (;;) {
         Step *step = next_step(call);
         if (!step && (call->released || !(call->finished || call->broken))) break;
         pthread_mutex_unlock(lock);
-        if (step) {
-            Status status = call->method ? caller_recheck(&call->caller, tokens) : OK;
-            if (!status) status = step(call);
-            /* A client that hears of a failure finds nothing of the call left behind. */
-            if (status) call->finished = true;
-            if (call->finished) release(call, status_code(status));
-            flush(call, status);
-            status_free(status);
-        } else {
+        call->repeat = NULL;
+        if (step)
+            take_step(call, step);
+        else
             release(call, STATUS_CANCELLED);
+        if (!call->repeat) {
+            call->message = NULL;
+            arena_clear(&call->scratch);
         }
-        arena_clear(&call->scratch);
         pthread_mutex_lock(lock);
+        if (call->in_line && !call->repeat) leave_line(call);
     }
     call->scheduled = false;
     bool over = call->released;
@@ -422,6 +457,7 @@ Status rpc_create(const RpcOptions *options, Rpc **created, int *port) {
     pthread_cond_init(&rpc->drained, &monotonic);
     pthread_condattr_destroy(&monotonic);
     STAILQ_INIT(&rpc->runnable);
+    TAILQ_INIT(&rpc->line);
 
     grpc_arg arguments[] = {
         integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int)options->message_bytes),
@@ -541,6 +577,17 @@ bool rpc_is_cancelled(const RpcCall *call) {
     bool broken = call->broken;
     pthread_mutex_unlock(&call->rpc->lock);
     return broken;
+}
+
+Status rpc_take_turn(RpcCall *call) {
+    pthread_mutex_lock(&call->rpc->lock);
+    if (!call->in_line) TAILQ_INSERT_TAIL(&call->rpc->line, call, line_link);
+    call->in_line = true;
+    call->missed_turn = !has_turn(call);
+    pthread_mutex_unlock(&call->rpc->lock);
+    if (!call->missed_turn) return OK;
+    log_printf(call->rpc->options.logger, LOG_DEBUG, "%s: waits for its turn", call->method->name);
+    return status_new(STATUS_UNAVAILABLE, "the call waits for its turn");
 }
 
 Status rpc_send(RpcCall *call, const ProtobufCMessage *response) {

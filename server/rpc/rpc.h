@@ -90,6 +90,11 @@ AccessRole rpc_role(const RpcCall *call);
 /* Whether the client or the server has given the call up. A long step asks now and then. */
 bool rpc_is_cancelled(const RpcCall *call);
 
+/* Before work that holds its thread for long, or takes much memory. Two steps at a time have a turn,
+ * which ends when they return. If this fails, the step returns the failure, and is run again from
+ * its start, with the same request, when its turn comes. So until then it must change nothing. */
+MUST_CHECK Status rpc_take_turn(RpcCall *call);
+
 /* At most once in a step. It ends the call with OK, unless the server streams. */
 MUST_CHECK Status rpc_send(RpcCall *call, const ProtobufCMessage *response);
 /* Ends the server's stream with OK. */

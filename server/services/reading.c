@@ -59,11 +59,16 @@ static bool is_cancelled(void *call) {
     return rpc_is_cancelled(call);
 }
 
+static Status take_turn(void *call) {
+    return rpc_take_turn(call);
+}
+
 ImportSpec import_spec_of(RpcCall *call) {
     const Flags *flags = services_of(call)->flags;
     return (ImportSpec){
         .limits = {flags->max_upload_size, flags->max_image_pixels, "--max-upload-size"},
         .cancelled = is_cancelled,
+        .grows_large = take_turn,
         .context = call,
     };
 }

@@ -18,7 +18,8 @@ ImportSpec import_spec_of(RpcCall *call);
 /* The options of the model's training data, with the size of the images that it takes. */
 MUST_CHECK Status options_of_model(RpcCall *call, const ModelSource *source, ReadOptions *like);
 
-/* Reads files that came in a request, for the recipe's model and use. */
+/* Reads files that came in a request, for the recipe's model and use. Large images wait for their
+ * turn, as in `rpc_take_turn`. */
 MUST_CHECK Status dataset_from_files(RpcCall *call, const Fitd__V1__Files *message,
                                      const Recipe *recipe, const Dataset **dataset);
 

@@ -18,7 +18,7 @@ MUST_CHECK Status request_list(RpcCall *call, Table table, int32_t size, const c
 MUST_CHECK Status request_model(RpcCall *call, const Fitd__V1__ModelSource *model,
                                 const Fitd__V1__CompileOptions *compile, Recipe *recipe);
 /* Sets the data at that index of a recipe that has its model and its use. `field` names the
- * message, which may be NULL, in errors. */
+ * message, which may be NULL, in errors. It may call `rpc_take_turn`. */
 MUST_CHECK Status request_data(RpcCall *call, const char *field,
                                const Fitd__V1__DataSource *message, Recipe *recipe, int index);
 

@@ -8,7 +8,6 @@
 #include "server/rpc/rpc.h"
 
 typedef struct Health Health;
-typedef struct Imports Imports;
 
 /* The context of every call. It does not change while the server runs. */
 typedef struct {
@@ -20,7 +19,6 @@ typedef struct {
     Store *store;
     Jobs *jobs;
     Health *health;
-    Imports *imports;
 } Services;
 
 static inline const Services *services_of(const RpcCall *call) {
@@ -38,10 +36,6 @@ extern const RpcHandler rpc_fit, rpc_evaluate, rpc_submit_job, rpc_watch_job, rp
 extern const RpcHandler rpc_predict, rpc_stream_predictions;
 extern const RpcHandler rpc_get_status, rpc_watch_log;
 extern const RpcHandler rpc_health_check, rpc_health_watch, rpc_reflection;
-
-/* The uploads whose files are being parsed, and those that wait for their turn. */
-MUST_CHECK Status imports_create(Imports **imports);
-void imports_destroy(Imports *imports);
 
 MUST_CHECK Status health_create(Health **health);
 /* Reports NOT_SERVING from now on. Any thread may call. */

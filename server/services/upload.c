@@ -1,19 +1,14 @@
 /* PrepareUpload and UploadDataset. An upload's bytes gather in a partial file. Once they are all
  * there they are checked, read, and written out as the dataset's own file. */
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/queue.h>
 
 #include "common/checked.h"
 #include "server/services/reading.h"
 #include "server/services/requests.h"
 #include "server/services/tensors.h"
 #include "server/store/partial.h"
-
-/* Parsing holds a handler thread, perhaps for minutes, and memory for a whole image. */
-enum { PARSERS = 2 };
 
 /* What a header says. */
 typedef struct {
@@ -26,57 +21,12 @@ typedef struct {
     Digest reading;         /* names the dataset that comes of it */
 } Intake;
 
-typedef struct DatasetUpload {
-    RpcCall *call;
+typedef struct {
     Arena arena;
     Intake intake;
     Partial *partial;
     bool temporary, finished;
-    /* Under the lock of Imports: */
-    TAILQ_ENTRY(DatasetUpload) link;
-    bool in_line;
 } DatasetUpload;
-
-/* The first PARSERS in the line have their turn. */
-struct Imports {
-    pthread_mutex_t lock;
-    TAILQ_HEAD(, DatasetUpload) line;
-};
-
-Status imports_create(Imports **created) {
-    Imports *imports = *created = calloc(1, sizeof *imports);
-    if (!imports) return status_out_of_memory();
-    pthread_mutex_init(&imports->lock, NULL);
-    TAILQ_INIT(&imports->line);
-    return OK;
-}
-
-void imports_destroy(Imports *imports) {
-    if (imports) pthread_mutex_destroy(&imports->lock);
-    free(imports);
-}
-
-/* False if it has to wait, until it is woken. */
-static bool take_turn(Imports *imports, DatasetUpload *upload) {
-    pthread_mutex_lock(&imports->lock);
-    if (!upload->in_line) TAILQ_INSERT_TAIL(&imports->line, upload, link);
-    upload->in_line = true;
-    const DatasetUpload *each = TAILQ_FIRST(&imports->line);
-    for (int i = 1; i < PARSERS && each != upload; i++) each = TAILQ_NEXT(each, link);
-    pthread_mutex_unlock(&imports->lock);
-    return each == upload;
-}
-
-static void leave_line(Imports *imports, DatasetUpload *upload) {
-    pthread_mutex_lock(&imports->lock);
-    if (upload->in_line) {
-        TAILQ_REMOVE(&imports->line, upload, link);
-        const DatasetUpload *each = TAILQ_FIRST(&imports->line);
-        for (int i = 0; each && i < PARSERS; i++, each = TAILQ_NEXT(each, link))
-            rpc_wake(each->call);
-    }
-    pthread_mutex_unlock(&imports->lock);
-}
 
 /* Headers */
 
@@ -205,7 +155,6 @@ static Status start_upload(RpcCall *call, const Fitd__V1__UploadDatasetRequest *
     const Intake *intake = &upload->intake;
     const Files *files = store_files(services_of(call)->store);
     const int64_t offset = request->offset;
-    upload->call = call;
     upload->temporary = request->temporary;
     TRY(read_header(call, request->header, request->sha256, &upload->intake));
     if (offset && !*intake->sha256) return INVALID("offset needs sha256");
@@ -334,10 +283,6 @@ done:
     return status;
 }
 
-static Status parse_in_turn(RpcCall *call) {
-    return take_turn(services_of(call)->imports, rpc_state(call)) ? store_dataset(call) : OK;
-}
-
 static Status end_upload(RpcCall *call) {
     const DatasetUpload *upload = rpc_state(call);
     if (!upload->partial) return INVALID("the upload is empty");
@@ -348,12 +293,12 @@ static Status end_upload(RpcCall *call) {
         return INVALID("the upload was cut off after %" PRId64 " of its %" PRId64 " bytes",
                        received, expected);
     const bool is_file = upload->intake.format == FITD__V1__DATASET_HEADER__FORMAT_FILE;
-    return is_file ? parse_in_turn(call) : store_dataset(call);
+    Status status = is_file ? rpc_take_turn(call) : OK; /* parsing may take minutes */
+    return status ? status : store_dataset(call);
 }
 
 static void release_upload(RpcCall *call) {
     DatasetUpload *upload = rpc_state(call);
-    leave_line(services_of(call)->imports, upload);
     partial_close(upload->partial);
     arena_clear(&upload->arena);
 }
@@ -362,7 +307,6 @@ const RpcHandler rpc_prepare_upload = {.receive = prepare_upload};
 const RpcHandler rpc_upload_dataset = {
     .receive = receive_chunk,
     .end = end_upload,
-    .resume = parse_in_turn,
     .release = release_upload,
     .state_bytes = sizeof(DatasetUpload),
 };

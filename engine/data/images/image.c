@@ -61,7 +61,8 @@ Status image_check_size(int64_t width, int64_t height, int64_t pixel_limit) {
 }
 
 Status image_allocate(Image *image, int64_t width, int64_t height) {
-    Status status = image_check_size(width, height, image->pixel_limit);
+    Status status = image_check_size(width, height, image->import->spec.limits.image_pixels);
+    if (!status) status = import_count_pixels(image->import, width * height);
     if (status) return status;
     image->width = width;
     image->height = height;

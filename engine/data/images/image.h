@@ -5,7 +5,7 @@
 #include "engine/data/readers/reader.h"
 
 typedef struct {
-    int64_t pixel_limit; /* set by the caller, who zeroes the rest */
+    Import *import; /* has the limits; set by the caller, who zeroes the rest */
     int64_t width, height;
     uint8_t *pixels; /* red, green, blue and alpha; the caller frees them, whatever the outcome */
     int orientation; /* EXIF's: 2 to 8 if the image is stored mirrored or turned */

@@ -46,6 +46,7 @@ static Status rows_start(Import *import, Rows *rows) {
     Status status =
         image_check_size(o->image_width, o->image_height, import->spec.limits.image_pixels);
     if (status) return status_context(status, "the size to resize to");
+    if ((status = import_count_pixels(import, o->image_width * o->image_height))) return status;
     rows->row_bytes = o->image_height * o->image_width * rows->spec.channels;
     rows->row = ARENA_NEW(&import->arena, uint8_t, rows->row_bytes);
     return rows->row ? spool_create(import, &rows->spool) : status_out_of_memory();
@@ -53,7 +54,7 @@ static Status rows_start(Import *import, Rows *rows) {
 
 /* What is wrong with the image goes in `*defect`. The result is about all else. */
 static Status rows_add(Rows *rows, Bytes file, Status *defect) {
-    Image image = {.pixel_limit = rows->import->spec.limits.image_pixels};
+    Image image = {.import = rows->import};
     *defect = image_decode(file, &image);
     if (!*defect) image_resize(&image, &rows->spec, rows->row);
     free(image.pixels);
@@ -201,13 +202,14 @@ static Status load(Bundle *bundle, const Member *member, uint8_t **content) {
     const bool named = member_has_extension(member, IMAGE_EXTENSIONS);
     Status status = member_read(bundle, member, head, signature.size);
     if (status) return status;
-    if (!is_image(signature)) return named ? image_decode(signature, &(Image){0}) : OK;
+    if (!is_image(signature)) return named ? image_decode(signature, &(Image){.import = bundle->import}) : OK;
     /* No image within the limit needs more than this, even uncompressed at 16 bits. */
     const int64_t pixels = bundle->import->spec.limits.image_pixels;
     if (member->size / 8 > pixels + (1 << 20))
         return INVALID("its %" PRId64 " bytes are too many for the limit of %" PRId64
                        " pixels (--max-image-pixels)",
                        member->size, pixels);
+    if ((status = import_count_pixels(bundle->import, member->size / 8))) return status;
     if (!(*content = malloc((size_t)member->size))) return status_out_of_memory();
     return member_read(bundle, member, *content, member->size);
 }

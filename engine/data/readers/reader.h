@@ -18,7 +18,7 @@ struct Import {
     int depth;            /* of files within files */
 
     /* For import.c: */
-    int64_t unpacked, disk_room, work;
+    int64_t unpacked, disk_room, work, pixels;
     Spool *spools;
     Bytes *mappings;
     int mapping_count;
@@ -46,6 +46,8 @@ static inline uint64_t load_number(const uint8_t *at, int size, bool big_endian)
 MUST_CHECK Status import_advance(Import *import, int64_t bytes);
 /* Fails if that many more bytes cannot be unpacked. */
 MUST_CHECK Status import_check_room(const Import *import, int64_t bytes);
+/* Comes before memory is taken for an image. */
+MUST_CHECK Status import_count_pixels(Import *import, int64_t pixels);
 /* Notes a part of the input that is not in the dataset. Both texts are UTF-8, and are copied. */
 MUST_CHECK Status import_skip(Import *import, const char *name, const char *reason);
 /* Adds a tensor to x or y. */
