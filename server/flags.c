@@ -64,6 +64,8 @@ static const Flag table[] = {
          INT32_MAX),
     FLAG(max_message_size, SIZE, "SIZE", "64M", "Limit on a request or a response", 2 << 20,
          1 << 30),
+    FLAG(max_buffer_size, SIZE, "SIZE", "2G", "Limit on all the requests that are arriving",
+         16 << 20, INT64_C(1) << 50),
     FLAG(max_upload_size, SIZE, "SIZE", "1T", "Limit on an upload, also once unpacked", 1,
          INT64_C(1) << 60),
     FLAG(max_image_pixels, COUNT, "N", "200000000", "Limit on an image's pixels", 1, INT32_MAX),

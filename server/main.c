@@ -135,6 +135,7 @@ static Status serve(const Flags *flags, const Host *host, ServerLog *log, const 
         .context = &services,
         .ended = count_call,
         .message_bytes = flags->max_message_size,
+        .buffer_bytes = flags->max_buffer_size,
         .calls = flags->max_calls,
         .logger = logger,
     };

@@ -189,7 +189,8 @@ static Tensors call_over_time(Model *model, Call *c, const Layer *layer) {
     Value *x = layer_input(c, 3, MAX_RANK, &shape) ? c->inputs->value : NULL;
     const int64_t calls = depends_on_batch(layer, c->training) ? shape.dims[1] : 1;
     /* Each call reads the config again, so a large one counts as many connections. */
-    lowering->unrolled_links += (calls - 1) * (layer->network->links + layer->network->bytes / 1024);
+    lowering->unrolled_links +=
+        (calls - 1) * (layer->network->links + layer->network->bytes / 1024);
     if (lowering->unrolled_links > model->limits.nodes) {
         problems_add(lowering->problems, layer->name, "",
                      "a call for each step passes the limit of %d connections",

@@ -338,7 +338,8 @@ static void count_links(Reader *r, Network *n) {
         const Network *nested = node->member->layer->network;
         n->links += node->source_count + node->argument_count + (nested ? nested->links : 0);
         n->bytes += nested ? nested->bytes : node->member->layer->config_bytes;
-        for (int k = 0; k < node->argument_count; k++) n->bytes += json_bytes(node->arguments[k].json);
+        for (int k = 0; k < node->argument_count; k++)
+            n->bytes += json_bytes(node->arguments[k].json);
     }
     const int64_t limit = (int64_t)r->model->limits.nodes * LINKS_PER_NODE;
     within_limit(r, n->links, (int)min_i64(limit, INT32_MAX), "connections");

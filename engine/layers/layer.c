@@ -100,7 +100,8 @@ void layer_lower(Call *c, const LayerClass *layer_class) {
         c->outputs->logits = c->activated.logits;
     else if (c->input_count == 1 && y == c->inputs->value)
         c->outputs->logits = c->inputs->logits;
-    for (int i = 0; !(layer_class->flags & LAYER_REGULARIZES_ACTIVITY) && i < c->output_count; i++)
+    const unsigned exempt = LAYER_REGULARIZES_ACTIVITY | LAYER_LACKS_TRAINABLE;
+    for (int i = 0; !(layer_class->flags & exempt) && i < c->output_count; i++)
         layer_regularize_activity(c, c->outputs[i].value);
     lowering_take_error(c->lowering, c->config->layer, "",
                         c->blind || problems->total > c->problems_before);

@@ -117,7 +117,7 @@ typedef struct {
 enum {
     LAYER_KEEPS_MASK = 1,
     LAYER_IS_ACTIVATION = 2,         /* it has no weights, and may stand in an `activation` field */
-    LAYER_LACKS_TRAINABLE = 4,       /* Keras cannot load its config with a `trainable` field */
+    LAYER_LACKS_TRAINABLE = 4,       /* in Keras it has no `trainable` or `activity_regularizer` */
     LAYER_READS_DTYPE = 8,           /* its `dtype` is that of its result, and no policy */
     LAYER_REGULARIZES_ACTIVITY = 16, /* it calls `layer_regularize_activity` itself */
     LAYER_STRIPS_MASKS = 32,         /* later layers find no mask on its inputs, as in Keras */

@@ -114,7 +114,8 @@ Value *layer_filled_weight(Call *c, const char *name, Shape shape, Fill fill) {
 }
 
 const Variable *layer_statistic(Call *c, const char *name, Shape shape, const char *initializer) {
-    const Fill fill = initializer ? read_fill(c, fields_of(name).initializer, shape, initializer) : (Fill){0};
+    const Fill fill =
+        initializer ? read_fill(c, fields_of(name).initializer, shape, initializer) : (Fill){0};
     const Weight *weight = declare(c, name, (Variable){.shape = shape, .fill = fill});
     return weight ? weight->variable : NULL;
 }

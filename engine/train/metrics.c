@@ -248,7 +248,8 @@ Report metric_build(Score *s, Config *compile, const char *field, json_t *object
         if (loss && !json_has_class(object, "function") && catalog_find(&only_losses, name)) {
             config_problem(compile, field,
                            "Keras has no metric \"%s\"; give the loss as a function, or as an "
-                           "object with the module keras.losses", name);
+                           "object with the module keras.losses",
+                           name);
             return (Report){0};
         }
         Catalog catalog = loss ? loss_catalog : metric_catalog;

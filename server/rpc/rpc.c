@@ -79,7 +79,7 @@ struct Rpc {
     pthread_cond_t work, drained;
     STAILQ_HEAD(, RpcCall) runnable;
     TAILQ_HEAD(, RpcCall) line; /* the first TURNS have their turn */
-    int64_t calls; /* that exist, those that wait for a client included */
+    int64_t calls;              /* that exist, those that wait for a client included */
     /* Those that were let in. Anyone can open the second kind, so each has the limit to itself. */
     int64_t open, open_to_all;
     bool stopping;  /* no call is accepted any more */
@@ -459,7 +459,15 @@ Status rpc_create(const RpcOptions *options, Rpc **created, int *port) {
     STAILQ_INIT(&rpc->runnable);
     TAILQ_INIT(&rpc->line);
 
+    grpc_init();
+    /* The core takes in all of a message, up to 4 GB, before it looks at the limit on its size.
+     * Past this quota it ends calls, though not only the one that is to blame. */
+    grpc_resource_quota *quota = grpc_resource_quota_create("requests");
+    grpc_resource_quota_resize(quota, (size_t)options->buffer_bytes);
     grpc_arg arguments[] = {
+        {GRPC_ARG_POINTER,
+         GRPC_ARG_RESOURCE_QUOTA,
+         {.pointer = {quota, grpc_resource_quota_arg_vtable()}}},
         integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int)options->message_bytes),
         /* By default a second server would share the port without a word. */
         integer_argument(GRPC_ARG_ALLOW_REUSEPORT, 0),
@@ -470,9 +478,9 @@ Status rpc_create(const RpcOptions *options, Rpc **created, int *port) {
         integer_argument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, PING_INTERVAL_MS),
         integer_argument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
     };
-    grpc_init();
     rpc->queue = grpc_completion_queue_create_for_next(NULL);
     rpc->server = grpc_server_create(&(grpc_channel_args){COUNT_OF(arguments), arguments}, NULL);
+    grpc_resource_quota_unref(quota);
     grpc_server_register_completion_queue(rpc->server, rpc->queue, NULL);
     grpc_server_credentials *credentials = NULL;
     Status status = tls_credentials_create(&options->tls, &credentials);

@@ -60,7 +60,7 @@ typedef struct {
     Tokens *tokens;           /* NULL makes every caller an admin with the name "" */
     const RpcMethod *methods; /* ends in one with no service */
     void *context;
-    int64_t message_bytes, calls; /* limits */
+    int64_t message_bytes, buffer_bytes, calls; /* limits */
     const Logger *logger;
     /* Hears of each call that has ended, from any thread. `method` is NULL if it was refused. */
     void (*ended)(void *context, const RpcMethod *method, StatusCode code, double seconds);
@@ -90,9 +90,10 @@ AccessRole rpc_role(const RpcCall *call);
 /* Whether the client or the server has given the call up. A long step asks now and then. */
 bool rpc_is_cancelled(const RpcCall *call);
 
-/* Before work that holds its thread for long, or takes much memory. Two steps at a time have a turn,
- * which ends when they return. If this fails, the step returns the failure, and is run again from
- * its start, with the same request, when its turn comes. So until then it must change nothing. */
+/* Before work that holds its thread for long, or takes much memory. Two steps at a time have a
+ * turn, which ends when they return. If this fails, the step returns the failure, and is run again
+ * from its start, with the same request, when its turn comes. So until then it must change nothing.
+ */
 MUST_CHECK Status rpc_take_turn(RpcCall *call);
 
 /* At most once in a step. It ends the call with OK, unless the server streams. */

@@ -10,7 +10,9 @@ from harness import ROOT
 from parity import layer, sequential
 
 SUPPORTED = (ROOT / "docs/supported.md").read_text()
-WEIGHTS = "kernel bias gamma beta scale alpha mean variance depthwise pointwise recurrent embeddings"
+WEIGHTS = (
+    "kernel bias gamma beta scale alpha mean variance depthwise pointwise recurrent embeddings"
+)
 
 
 def names(section):

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import fitd
 import wire
 from fitd import _dataset
 from fitd.v1 import dataset_pb2
@@ -92,7 +93,7 @@ def test_the_client_resumes_by_itself(start_server, offsets, monkeypatch):
             yield chunk
 
     monkeypatch.setattr(_dataset, "_in_chunks", breaking)
-    with type(server.client)(server.address) as client:
+    with fitd.connect(server.address) as client:
         data = client.upload(x)
         np.testing.assert_array_equal(data.head(MIB)[0], x)
     assert offsets == [0, 3 * MIB]

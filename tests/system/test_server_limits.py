@@ -72,7 +72,9 @@ def test_large_images_in_requests_take_turns_and_small_ones_need_none(start_serv
 
     def predict(side, count=1):
         image = written(lambda file: Image.new("1", (side, side), 1).save(file, "PNG"))
-        request = predict_pb2.PredictRequest(model=model, data={"files": {"contents": [image] * count}})
+        request = predict_pb2.PredictRequest(
+            model=model, data={"files": {"contents": [image] * count}}
+        )
         return server.predictions.Predict.future(request)
 
     def waiting():
@@ -108,12 +110,12 @@ def test_a_compressed_request_is_not_inflated(start_server, compression):
     assert peak_bytes(server) - before < 30 * MIB
 
 
-def test_a_message_far_past_the_limit_is_not_kept(start_server):
-    server = start_server("--max-message-size", "2M")
-    before = peak_bytes(server)
-    with fails(Code.RESOURCE_EXHAUSTED):
-        server.channel.unary_unary("/grpc.health.v1.Health/Check")(bytes(400 * MIB))
-    assert peak_bytes(server) - before < 200 * MIB
+def test_a_message_far_past_the_limit_is_cut_off_while_it_arrives(start_server):
+    server = start_server("--max-message-size", "2M", "--max-buffer-size", "16M")
+    check = server.channel.unary_unary("/grpc.health.v1.Health/Check")
+    with fails(Code.RESOURCE_EXHAUSTED, "RST_STREAM"):  # and not "larger than max", at its end
+        check(bytes(200 * MIB))
+    assert check(b"", wait_for_ready=True) == b"\x08\x01"
 
 
 def test_no_message_of_the_api_holds_itself():
@@ -128,7 +130,9 @@ def test_no_message_of_the_api_holds_itself():
     files = subprocess.check_output(["buf", "build", ROOT / "api", "-o", "-"])
     pool = descriptor_pool.DescriptorPool()
     for file in descriptor_pb2.FileDescriptorSet.FromString(files).file:
-        for message in pool.AddSerializedFile(file.SerializeToString()).message_types_by_name.values():
+        for message in pool.AddSerializedFile(
+            file.SerializeToString()
+        ).message_types_by_name.values():
             visit(message, [])
 
 

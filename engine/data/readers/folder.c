@@ -202,7 +202,8 @@ static Status load(Bundle *bundle, const Member *member, uint8_t **content) {
     const bool named = member_has_extension(member, IMAGE_EXTENSIONS);
     Status status = member_read(bundle, member, head, signature.size);
     if (status) return status;
-    if (!is_image(signature)) return named ? image_decode(signature, &(Image){.import = bundle->import}) : OK;
+    if (!is_image(signature))
+        return named ? image_decode(signature, &(Image){.import = bundle->import}) : OK;
     /* No image within the limit needs more than this, even uncompressed at 16 bits. */
     const int64_t pixels = bundle->import->spec.limits.image_pixels;
     if (member->size / 8 > pixels + (1 << 20))
