@@ -46,7 +46,7 @@ MUST_CHECK Status checked(fitd_error *error);
 /* Whether a signal has asked the program to end. */
 bool is_interrupted(void);
 
-/* For `fitctl COMMAND` in a hint: " --server ADDRESS" if that was given. */
+/* For `fitctl COMMAND` in a hint: the options that say how to connect, but no secret. */
 Text server_flag_text(const Session *session);
 
 /* Sets the model of the session's request from the first operand, and uploads it if it is a file.

@@ -385,6 +385,12 @@ Status checked(fitd_error *error) {
 Text server_flag_text(const Session *session) {
     Text text = {0};
     if (session->server) text_append(&text, " --server %s", session->server);
+    const fitd_client_options *c = &session->connection;
+    if (c->token) text_append(&text, " --token TOKEN");
+    if (c->tls) text_append(&text, " --tls");
+    if (c->tls_ca) text_append(&text, " --tls-ca %s", c->tls_ca);
+    if (c->tls_client_cert) text_append(&text, " --tls-client-cert %s", c->tls_client_cert);
+    if (c->tls_client_key) text_append(&text, " --tls-client-key %s", c->tls_client_key);
     return text;
 }
 

@@ -145,6 +145,15 @@ def test_strangers_cannot_take_the_users_calls(start_server, tmp_path):
     assert job_ids(user(server, token)) == []
 
 
+def test_other_users_of_the_machine_cannot_read_a_directory_that_was_made_for_it(tmp_path):
+    (tmp_path / "data").mkdir(0o755)
+    with Server(tmp_path) as server:
+        wire.upload_model(server, CLASSIFIER)
+        paths = list(server.data_dir.iterdir())
+        assert len(paths) >= 4
+        assert [path.name for path in paths if path.stat().st_mode & 0o077] == []
+
+
 def test_another_address_needs_tokens_or_insecure(tmp_path):
     """In a network of its own, which has nothing but loopback."""
     if subprocess.run(["unshare", "-rn", "true"], check=False).returncode != 0:
@@ -259,6 +268,13 @@ def test_anothers_hash_saves_no_upload(team):
     assert second.create_time != first.create_time
     team.bob.datasets.DeleteDataset(dataset_pb2.DeleteDatasetRequest(dataset_id=first.id))
     assert DATASET_USES[1](team.alice, first.id).tensors.x
+
+
+def test_anothers_request_id_finds_no_job(team):
+    request = {"request_id": "same", "execution": ONE_THREAD}
+    jobs = [wire.final(wire.fit(who, **request)) for who in (team.alice, team.root, team.alice)]
+    assert [job.owner for job in jobs] == ["alice", "root", "alice"]
+    assert jobs[0].id == jobs[2].id != jobs[1].id
 
 
 def test_lists_show_ones_own_and_an_admin_all(team):

@@ -43,6 +43,13 @@ def test_a_stock_client_sends_seven_images_and_downloads_five_megabytes(server):
     np.testing.assert_allclose(wire.to_array(output), images.mean((1, 2), "float64"), rtol=1e-4)
 
 
+def test_the_limit_on_weights_follows_its_flag(start_server):
+    server = start_server("--max-weights-size", "1M")
+    wide = sequential([4], layer("Dense", units=100_000))
+    with fails(Code.RESOURCE_EXHAUSTED, str(MIB)):
+        wire.predict(server, {"json": wide}, wire.blobs()[0])
+
+
 @pytest.mark.parametrize("where", ["config", "call"])
 def test_each_call_of_a_large_shared_layer_counts(server, where):
     """16 thousand calls would each read half a megabyte, and with no input size nothing stops."""
