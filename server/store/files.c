@@ -68,6 +68,10 @@ static Status open_and_lock(Files *files, const char *directory) {
     if ((mkdirat(files->root, "incoming", 0700) != 0 && errno != EEXIST) ||
         (mkdirat(files->root, "files", 0700) != 0 && errno != EEXIST) || fsync(files->root) != 0)
         return status_from_errno("cannot write to it");
+    /* SQLite would make it readable by all. Its other files take this one's mode. */
+    const int database = openat(files->root, "fitd.db", O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (database < 0) return status_from_errno("cannot open fitd.db");
+    close(database);
     files->folder = openat(files->root, "files", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (files->folder < 0) return status_from_errno("cannot open files/");
 done:

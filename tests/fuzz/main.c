@@ -35,16 +35,13 @@ static const Target *choose_target(int argc, char **argv) {
     _exit(EXIT_FAILURE);
 }
 
-/* Whether the parser took the input. */
-static bool run(const Target *target, Bytes input) {
+static Status run(const Target *target, Bytes input) {
     Status status = target->run(input);
     if (status_code(status) == STATUS_INTERNAL) {
         fprintf(stderr, "fuzz: an internal error: %s\n", status_message(status));
         abort();
     }
-    const bool accepted = !status;
-    status_free(status);
-    return accepted;
+    return status;
 }
 
 #ifdef LIBFUZZER
@@ -61,7 +58,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    run(chosen, (Bytes){data, (int64_t)size});
+    status_free(run(chosen, (Bytes){data, (int64_t)size}));
     return 0;
 }
 
@@ -84,7 +81,8 @@ size_t LLVMFuzzerCustomCrossOver(const uint8_t *data, size_t size, const uint8_t
 
 #else
 
-/* The copy is as long as the file, so that a sanitizer sees any read past its end. */
+/* Whether the parser takes it. The copy is as long as the file, so that a sanitizer sees any read
+ * past its end. */
 static bool replay(const Target *target, const char *path) {
     struct stat file;
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC);
@@ -95,7 +93,10 @@ static bool replay(const Target *target, const char *path) {
     }
     close(descriptor);
     fprintf(stderr, "%s\n", path);
-    const bool accepted = run(target, (Bytes){data, file.st_size});
+    Status status = run(target, (Bytes){data, file.st_size});
+    const bool accepted = !status;
+    if (status) fprintf(stderr, "    refused: %s\n", status_message(status));
+    status_free(status);
     free(data);
     return accepted;
 }
