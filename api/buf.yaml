@@ -2,6 +2,7 @@ version: v2
 lint:
   use:
     - STANDARD
-  # gRPC's standards fix the names in these files.
+  # Standards fix the names in these files.
   ignore:
     - grpc
+    - inference

@@ -17,7 +17,8 @@ set_source_files_properties(services/reflection.c PROPERTIES
 fitd_library(rpc access rpc)
 target_link_libraries(rpc PUBLIC common api PRIVATE PkgConfig::grpc PkgConfig::libcrypto)
 
-file(GLOB sources CONFIGURE_DEPENDS *.c jobs/*.c monitor/*.c services/*.c store/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c jobs/*.c monitor/*.c services/*.c serving/*.c
+  store/*.c)
 add_executable(fitd ${sources} ${CMAKE_CURRENT_BINARY_DIR}/google/protobuf/descriptor.pb-c.c)
 target_include_directories(fitd SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(fitd PRIVATE

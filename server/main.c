@@ -124,6 +124,11 @@ static Status serve(const Flags *flags, const Host *host, ServerLog *log, const 
         .metrics = services.metrics,
     };
     TRY(jobs_create(&jobs, &services.jobs));
+    const ResidentOptions loading = {.pool = jobs_pool(services.jobs),
+                                     .files = store_files(services.store),
+                                     .limits = services.limits,
+                                     .metrics = services.metrics};
+    TRY(residents_create(&loading, &services.residents));
     ExporterOptions exported = {flags->metrics_listen, services.metrics, measure, services.jobs,
                                 &always};
     if (exported.address) TRY(exporter_create(&exported, &exporter));
@@ -140,6 +145,8 @@ static Status serve(const Flags *flags, const Host *host, ServerLog *log, const 
         .logger = logger,
     };
     TRY(rpc_create(&options, &rpc, &port));
+    const RegistryOptions registry = {services.store, services.residents, loading, logger};
+    TRY(registry_create(&registry, &services.registry));
     TRY(jobs_restart(services.jobs));
     TRY(rpc_start(rpc));
     address_warn(flags, host, logger);
@@ -151,10 +158,13 @@ static Status serve(const Flags *flags, const Host *host, ServerLog *log, const 
 done:
     /* Whatever wakes calls stops first, so that their clients hear why they end. */
     health_stop(services.health);
+    residents_stop(services.residents);
     jobs_stop(services.jobs);
     server_log_end(log);
     rpc_destroy(rpc);
     exporter_destroy(exporter);
+    registry_destroy(services.registry);
+    residents_destroy(services.residents);
     jobs_destroy(services.jobs);
     store_close(services.store);
     devices_close(&devices);

@@ -254,7 +254,7 @@ static Status compute(Predictor *p, Bucket *bucket, Gathering *batch, bool *decl
         if (*declined) return OK;
         TRY(columns_make(bucket->outputs, q->data.rows, true, &q->arena, &q->outputs));
         batch->parts[i].outputs = q->outputs;
-        q->stateful = p->stateful;
+        q->mixes_rows = p->mixes_rows;
     }
     if (p->stateful && batch->parts[0].first == 0) TRY(reset_states(p));
     TRY(bucket_run(bucket, batch->parts, batch->count, random_key(p->batches++)));

@@ -23,7 +23,7 @@ typedef struct Query {
     Status outcome;
     bool declined;
     Columns outputs;
-    bool stateful; /* rows depend on those of earlier batches */
+    bool mixes_rows; /* the model is stateful, or works across the batch */
     Arena arena;
 
     /* Private: */

@@ -334,6 +334,10 @@ Status jobs_add_progress(Jobs *jobs, Fitd__V1__Job *job, Arena *arena) {
     return status;
 }
 
+Pool *jobs_pool(Jobs *jobs) {
+    return jobs->pool;
+}
+
 Status jobs_pool_submit(Jobs *jobs, const PoolRequest *request, uint64_t *ticket) {
     pthread_mutex_lock(&jobs->lock);
     Status status = jobs->pool ? pool_submit(jobs->pool, request, ticket) : stopping();

@@ -47,6 +47,8 @@ MUST_CHECK Status jobs_add_progress(Jobs *jobs, Fitd__V1__Job *job, Arena *arena
 /* Brings the gauges of jobs and of the pool up to date. */
 void jobs_measure(Jobs *jobs);
 
+/* It lasts until `jobs_stop`. */
+Pool *jobs_pool(Jobs *jobs);
 /* `pool_submit` and `pool_cancel`, for work that is not stored. They are safe after `jobs_stop`. */
 MUST_CHECK Status jobs_pool_submit(Jobs *jobs, const PoolRequest *request, uint64_t *ticket);
 void jobs_pool_cancel(Jobs *jobs, uint64_t ticket);

@@ -108,3 +108,11 @@ void open_data_release(OpenData *data) {
     for (int i = 0; i < DATA_COUNT; i++) dataset_file_close(data->files[i]);
     *data = (OpenData){0};
 }
+
+Status output_names_copy(const Model *model, Arena *arena, OutputNames *names) {
+    ReadOptions copy = {0};
+    const ReadOptions own = {.class_names = model_data_options(model)->class_names};
+    Status status = read_options_copy(&own, arena, &copy);
+    if (!status) *names = (OutputNames){copy.class_names, model_outputs_are_named(model)};
+    return status;
+}

@@ -10,6 +10,7 @@
 /* Each is a file of the store, or else came in the request. */
 typedef struct {
     const char *file, *json;
+    int64_t version; /* if it was given by a published name */
 } ModelSource;
 
 typedef struct {
@@ -46,5 +47,13 @@ typedef struct {
 MUST_CHECK Status recipe_make_job(const Recipe *recipe, Model *model, const Files *files,
                                   const JobListener *listener, OpenData *data, Job **job);
 void open_data_release(OpenData *data);
+
+/* What a prediction tells beside its outputs. */
+typedef struct {
+    Names class_names;
+    bool named_outputs;
+} OutputNames;
+
+MUST_CHECK Status output_names_copy(const Model *model, Arena *arena, OutputNames *names);
 
 #endif

@@ -28,6 +28,10 @@
     X(WORKERS, GAUGE, "fitd_workers", NULL, "Jobs that can run at once.")                          \
     X(MEMORY_LIMIT, GAUGE, "fitd_memory_limit_bytes", NULL, "Host memory for all jobs together.")  \
     X(MEMORY_USED, GAUGE, "fitd_memory_used_bytes", NULL, "The part of it that is granted.")       \
+    X(SERVING_MEMORY, GAUGE, "fitd_serving_memory_bytes", NULL, "Device memory of loaded models.") \
+    X(MODEL_LOADS, COUNTER, "fitd_serving_loads_total", NULL, "Models read in to be served.")      \
+    X(SERVED_BATCHES, COUNTER, "fitd_serving_batches_total", NULL, "Batches of loaded models.")    \
+    X(SERVED_ROWS, COUNTER, "fitd_serving_rows_total", NULL, "The rows in those batches.")         \
     X(RESIDENT, GAUGE, "process_resident_memory_bytes", NULL, "The process's resident memory.")    \
     X(CPU_TIME, COUNTER, "process_cpu_seconds_total", NULL, "The process's CPU time.")             \
     X(START_TIME, GAUGE, "process_start_time_seconds", NULL, "When it started, since 1970.")

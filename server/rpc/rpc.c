@@ -24,6 +24,7 @@ enum {
     POSTED_ACCEPTS = 32,
     STATUS_TEXT_BYTES = 6000, /* once percent-encoded; stock clients take 8 KB of metadata */
     PING_INTERVAL_MS = 5000,  /* so that a client's 10 s stays clear of it, jitter included */
+    QUICK_REQUEST_BYTES = 64 << 10,
     GRACE_SECONDS = 1,
     TURNS = 2,
 };
@@ -238,16 +239,14 @@ static Status step_read(RpcCall *call) {
     return OK;
 }
 
-static Status unpack_request(RpcCall *call, void **request) {
+static Status unpack_request(const RpcCall *call, Arena *arena, void **request) {
     grpc_byte_buffer_reader reader;
     if (!grpc_byte_buffer_reader_init(&reader, call->request))
         return INVALID("the request cannot be read");
     grpc_slice bytes = grpc_byte_buffer_reader_readall(&reader);
     grpc_byte_buffer_reader_destroy(&reader);
-    grpc_byte_buffer_destroy(call->request);
-    call->request = NULL;
     Status status = message_unpack_request(call->method->request, GRPC_SLICE_START_PTR(bytes),
-                                           GRPC_SLICE_LENGTH(bytes), &call->scratch, request);
+                                           GRPC_SLICE_LENGTH(bytes), arena, request);
     grpc_slice_unref(bytes);
     return status;
 }
@@ -257,7 +256,9 @@ static Status step_receive(RpcCall *call) {
     bool streams = call->method->kind & RPC_CLIENT_STREAMS;
     if (call->request || call->message) {
         call->wants_request = streams;
-        Status status = call->request ? unpack_request(call, &call->message) : OK;
+        Status status = call->request ? unpack_request(call, &call->scratch, &call->message) : OK;
+        grpc_byte_buffer_destroy(call->request);
+        call->request = NULL;
         return status ? status : handler->receive(call, call->message);
     }
     if (!streams) return INVALID("the call has no request");
@@ -403,14 +404,29 @@ static void accepted(RpcCall *call) {
     run(call);
 }
 
+/* Until the receipt is noted no step touches the request, though one may be using the scratch. */
+static bool has_quick_request(const RpcCall *call) {
+    if (!call->method->handler->is_quick || !call->request ||
+        grpc_byte_buffer_length(call->request) > QUICK_REQUEST_BYTES)
+        return false;
+    Arena arena = {0};
+    void *request = NULL;
+    Status status = unpack_request(call, &arena, &request);
+    const bool quick = !status && call->method->handler->is_quick(request);
+    status_free(status);
+    arena_clear(&arena);
+    return quick;
+}
+
 static void completed(RpcCall *call, Operation operation, bool success) {
     Rpc *rpc = call->rpc;
+    const bool quick = operation == OP_RECEIVE && success && has_quick_request(call);
     pthread_mutex_lock(&rpc->lock);
     call->in_flight[operation] = false;
     if (!success || operation == OP_CLOSE) call->broken = true;
     if (operation == OP_RECEIVE) call->received = true;
     if (operation == OP_SEND) call->woken = true;
-    bool here = !call->scheduled && (call->released || call->method->handler->immediate);
+    bool here = !call->scheduled && (call->released || quick || call->method->handler->immediate);
     if (here)
         call->scheduled = true;
     else
@@ -596,6 +612,10 @@ Status rpc_take_turn(RpcCall *call) {
     if (!call->missed_turn) return OK;
     log_printf(call->rpc->options.logger, LOG_DEBUG, "%s: waits for its turn", call->method->name);
     return status_new(STATUS_UNAVAILABLE, "the call waits for its turn");
+}
+
+void rpc_set_reading(RpcCall *call, bool reading) {
+    call->wants_request = reading;
 }
 
 Status rpc_send(RpcCall *call, const ProtobufCMessage *response) {

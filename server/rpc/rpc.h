@@ -39,6 +39,10 @@ typedef struct {
     size_t state_bytes;
     /* The steps never wait, so they need no handler thread, and a busy server still answers. */
     bool immediate;
+    /* May be NULL. Says of a small request that `receive`, and the steps that may follow it at
+     * once, will neither wait nor take long. They then run on the thread that took it off the wire.
+     */
+    bool (*is_quick)(const void *request);
 } RpcHandler;
 
 typedef struct {
@@ -95,6 +99,9 @@ bool rpc_is_cancelled(const RpcCall *call);
  * from its start, with the same request, when its turn comes. So until then it must change nothing.
  */
 MUST_CHECK Status rpc_take_turn(RpcCall *call);
+
+/* While this is off, the client's next message stays unread. Each request turns it on. */
+void rpc_set_reading(RpcCall *call, bool reading);
 
 /* At most once in a step. It ends the call with OK, unless the server streams. */
 MUST_CHECK Status rpc_send(RpcCall *call, const ProtobufCMessage *response);

@@ -36,6 +36,10 @@ void health_stop(Health *health) {
     pthread_mutex_unlock(&health->lock);
 }
 
+bool health_is_serving(const Health *health) {
+    return !atomic_load(&health->stopped);
+}
+
 void health_destroy(Health *health) {
     if (health) pthread_mutex_destroy(&health->lock);
     free(health);

@@ -2,12 +2,21 @@
 #include <fitd/v1/server.pb-c.h>
 #include <grpc/health/v1/health.pb-c.h>
 #include <grpc/reflection/v1/reflection.pb-c.h>
+#include <inference/inference.pb-c.h>
 
 #include "server/services/services.h"
 
 #define FITD(service, method, kind, role, name)                                                    \
     {"fitd.v1." #service, #method, kind, ACCESS_##role, &fitd__v1__##name##_request__descriptor,   \
      &rpc_##name}
+
+#define INFERENCE(method, role, name)                                                              \
+    {"inference.GRPCInferenceService",                                                             \
+     #method,                                                                                      \
+     RPC_UNARY,                                                                                    \
+     ACCESS_##role,                                                                                \
+     &inference__##name##_request__descriptor,                                                     \
+     &rpc_inference_##name}
 
 /* A new row needs one in tests/system/test_access_roles.py. */
 const RpcMethod services_methods[] = {
@@ -23,7 +32,7 @@ const RpcMethod services_methods[] = {
 
     FITD(ModelService, UploadModel, RPC_CLIENT_STREAMS, TRAIN, upload_model),
     FITD(ModelService, DownloadModel, RPC_SERVER_STREAMS, TRAIN, download_model),
-    FITD(ModelService, CheckModel, RPC_UNARY, TRAIN, check_model),
+    FITD(ModelService, CheckModel, RPC_UNARY, PREDICT, check_model),
     FITD(ModelService, GetModel, RPC_UNARY, TRAIN, get_model),
     FITD(ModelService, ListModels, RPC_UNARY, TRAIN, list_models),
     FITD(ModelService, DeleteModel, RPC_UNARY, TRAIN, delete_model),
@@ -36,7 +45,21 @@ const RpcMethod services_methods[] = {
     FITD(DatasetService, DeleteDataset, RPC_UNARY, TRAIN, delete_dataset),
 
     FITD(PredictionService, Predict, RPC_UNARY, PREDICT, predict),
-    FITD(PredictionService, StreamPredictions, RPC_SERVER_STREAMS, PREDICT, stream_predictions),
+    FITD(PredictionService, StreamPredictions, RPC_BOTH_STREAM, PREDICT, stream_predictions),
+
+    FITD(ServingService, PublishModel, RPC_UNARY, TRAIN, publish_model),
+    FITD(ServingService, RollBackModel, RPC_UNARY, TRAIN, roll_back_model),
+    FITD(ServingService, GetPublishedModel, RPC_UNARY, PREDICT, get_published_model),
+    FITD(ServingService, ListPublishedModels, RPC_UNARY, PREDICT, list_published_models),
+    FITD(ServingService, UnpublishModel, RPC_UNARY, TRAIN, unpublish_model),
+
+    INFERENCE(ServerLive, NONE, server_live),
+    INFERENCE(ServerReady, NONE, server_ready),
+    INFERENCE(ModelReady, PREDICT, model_ready),
+    INFERENCE(ServerMetadata, PREDICT, server_metadata),
+    INFERENCE(ModelMetadata, PREDICT, model_metadata),
+    INFERENCE(ModelConfig, PREDICT, model_config),
+    INFERENCE(ModelInfer, PREDICT, model_infer),
 
     FITD(ServerService, GetStatus, RPC_UNARY, TRAIN, get_status),
     FITD(ServerService, WatchLog, RPC_SERVER_STREAMS, ADMIN, watch_log),

@@ -1,180 +1,103 @@
 /* fitd.v1.PredictionService */
 #include <fitd/v1/predict.pb-c.h>
 #include <inttypes.h>
-#include <pthread.h>
-#include <stdlib.h>
 
 #include "common/checked.h"
+#include "server/services/prediction.h"
 #include "server/services/requests.h"
 #include "server/services/tensors.h"
 
-/* The call and the pool share it, and whichever lets go last destroys it. All but `call` and
- * `closed` is the pool's until it has closed, and then the call's. */
-typedef struct {
-    const Services *services;
-    Arena request, results;
-    Recipe recipe;
-    OpenData data;
-    Job *job;
-    Columns outputs;
-    ReadOptions names; /* has the class names */
-    Status outcome;
-
-    pthread_mutex_t lock;
-    RpcCall *call; /* NULL once it is released */
-    bool closed;
-} Prediction;
-
 typedef struct {
     Prediction *prediction;
-    uint64_t ticket;
     bool as_values;
-    int output; /* how far a stream has come */
+
+    /* Of a stream: */
+    Arena arena;
+    ModelSource model; /* of the first request */
+    int64_t earlier_rows;
+    int output; /* how far the answer to a request has come */
     int64_t offset;
 } PredictCall;
 
-static void prediction_destroy(Prediction *prediction) {
-    status_free(prediction->outcome);
-    arena_clear(&prediction->request);
-    arena_clear(&prediction->results);
-    pthread_mutex_destroy(&prediction->lock);
-    free(prediction);
+static void release_call(RpcCall *call) {
+    PredictCall *state = rpc_state(call);
+    prediction_release(state->prediction);
+    arena_clear(&state->arena);
 }
 
-static Status open_prediction(void *context, const Site *site, JobNeeds *needs) {
-    Prediction *prediction = context;
-    const Services *services = prediction->services;
-    const Files *files = store_files(services->store);
-    Model *model = NULL;
-    Status status = recipe_open_model(&prediction->recipe, files, &services->limits, &model);
-    if (status) return status;
-    status = recipe_make_job(&prediction->recipe, model, files, NULL, &prediction->data,
-                             &prediction->job);
-    return status ? status : job_compile(prediction->job, site, needs);
+/* The registry and the request then have all that it takes to start. */
+static bool needs_no_disk(const Fitd__V1__ModelSource *model, const Fitd__V1__DataSource *data,
+                          int64_t steps) {
+    return model && model->source_case == FITD__V1__MODEL_SOURCE__SOURCE_PUBLISHED && data &&
+           data->source_case == FITD__V1__DATA_SOURCE__SOURCE_TENSORS && !steps;
 }
 
-static Status advance_prediction(void *context, Turn *turn) {
-    const Prediction *prediction = context;
-    return job_advance(prediction->job, turn);
-}
-
-static void close_prediction(void *context, Status outcome) {
-    Prediction *prediction = context;
-    Job *job = prediction->job;
-    if (!outcome)
-        outcome = read_options_copy(
-            &(ReadOptions){.class_names = model_data_options(job_model(job))->class_names},
-            &prediction->results, &prediction->names);
-    if (!outcome) prediction->outputs = job_take_outputs(job, &prediction->results);
-    prediction->outcome = outcome;
-    job_destroy(job);
-    open_data_release(&prediction->data);
-    arena_clear(&prediction->request);
-
-    pthread_mutex_lock(&prediction->lock);
-    prediction->closed = true;
-    bool abandoned = !prediction->call;
-    if (!abandoned) rpc_wake(prediction->call);
-    pthread_mutex_unlock(&prediction->lock);
-    if (abandoned) prediction_destroy(prediction);
-}
-
-static void release_prediction(RpcCall *call) {
-    const PredictCall *state = rpc_state(call);
-    Prediction *prediction = state->prediction;
-    if (!prediction) return;
-    pthread_mutex_lock(&prediction->lock);
-    prediction->call = NULL;
-    bool closed = prediction->closed;
-    pthread_mutex_unlock(&prediction->lock);
-    if (closed)
-        prediction_destroy(prediction);
-    else
-        jobs_pool_cancel(services_of(call)->jobs, state->ticket);
-}
-
-static Status start_prediction(RpcCall *call, const Fitd__V1__ModelSource *model,
-                               const Fitd__V1__DataSource *data, int64_t batch_size,
-                               int64_t steps) {
+static Status start(RpcCall *call, const Fitd__V1__DataSource *data, int64_t batch_size,
+                    int64_t steps) {
     Status status = OK;
     PredictCall *state = rpc_state(call);
-    Recipe recipe = {.options = {.use = USE_PREDICT, .batch_size = batch_size, .steps = steps}};
+    Recipe recipe = {{.use = USE_PREDICT, .batch_size = batch_size, .steps = steps},
+                     .model = state->model};
     TRY(job_options_check(&recipe.options));
-    TRY(request_model(call, model, NULL, &recipe));
     TRY(request_data(call, "data", data, &recipe, DATA_MAIN));
-
-    Prediction *prediction = malloc(sizeof *prediction);
-    if (!prediction) return status_out_of_memory();
-    *prediction =
-        (Prediction){services_of(call), *rpc_scratch(call), .recipe = recipe, .call = call};
-    *rpc_scratch(call) = (Arena){0};
-    pthread_mutex_init(&prediction->lock, NULL);
-    static const PoolTask task = {
-        .open = open_prediction, .advance = advance_prediction, .close = close_prediction};
-    const PoolRequest request = {.task = &task, .context = prediction, .urgent = true};
-    status = jobs_pool_submit(services_of(call)->jobs, &request, &state->ticket);
-    if (status)
-        prediction_destroy(prediction);
-    else
-        state->prediction = prediction;
+    TRY(prediction_start(call, &recipe, &state->prediction));
 done:
     return status;
 }
 
-/* For steps that follow the wake from `close_prediction`. */
-static Status take_outcome(Prediction *prediction) {
-    Status outcome = prediction->outcome;
-    prediction->outcome = OK;
-    return outcome;
+static Status take_model(RpcCall *call, const Fitd__V1__ModelSource *model) {
+    Recipe recipe = {0};
+    Status status = request_model(call, model, NULL, &recipe);
+    ((PredictCall *)rpc_state(call))->model = recipe.model;
+    return status;
 }
 
-static Status predict(RpcCall *call, const void *message) {
-    const Fitd__V1__PredictRequest *request = message;
-    PredictCall *state = rpc_state(call);
-    state->as_values = request->as_values;
-    return start_prediction(call, request->model, request->data, request->batch_size,
-                            request->steps);
-}
+/* Predict */
 
 static Status send_all(RpcCall *call) {
     Status status = OK;
     const PredictCall *state = rpc_state(call);
     Fitd__V1__PredictResponse response = FITD__V1__PREDICT_RESPONSE__INIT;
-    TRY(take_outcome(state->prediction));
-    Columns outputs = state->prediction->outputs;
-    int64_t bytes = 0, limit = services_of(call)->flags->max_message_size;
-    for (const HostTensor *t = outputs.tensors; t < outputs.tensors + outputs.count; t++)
-        bytes += shape_elements(t->shape) * dtype_size(state->as_values ? DTYPE_F64 : t->dtype);
-    if (bytes > limit)
-        return status_new(STATUS_RESOURCE_EXHAUSTED,
-                          "the result has %" PRId64 " bytes, and the limit is %" PRId64
-                          " (--max-message-size); StreamPredictions has none",
-                          bytes, limit);
-    TRY(columns_to_tensors(outputs, state->as_values, rpc_scratch(call), &response.outputs,
+    const Predicted *result = NULL;
+    TRY(prediction_poll(state->prediction, &result));
+    if (!result) return OK;
+    TRY(prediction_check_size(call, result->outputs, state->as_values ? sizeof(double) : 0));
+    TRY(columns_to_tensors(result->outputs, state->as_values, rpc_scratch(call), &response.outputs,
                            &response.n_outputs));
-    response.class_names = (char **)state->prediction->names.class_names.items;
-    response.n_class_names = (size_t)state->prediction->names.class_names.count;
+    response.class_names = (char **)result->names.class_names.items;
+    response.n_class_names = (size_t)result->names.class_names.count;
+    response.named_outputs = result->names.named_outputs;
+    response.model_version = state->model.version;
     TRY(rpc_send(call, &response.base));
 done:
     return status;
 }
 
-static Status stream_predictions(RpcCall *call, const void *message) {
-    const Fitd__V1__StreamPredictionsRequest *request = message;
-    return start_prediction(call, request->model, request->data, request->batch_size,
-                            request->steps);
+static Status predict(RpcCall *call, const void *message) {
+    const Fitd__V1__PredictRequest *request = message;
+    ((PredictCall *)rpc_state(call))->as_values = request->as_values;
+    Status status = take_model(call, request->model);
+    if (!status) status = start(call, request->data, request->batch_size, request->steps);
+    return status ? status : send_all(call);
 }
 
-static Status send_chunk(RpcCall *call) {
+static bool predict_is_quick(const void *message) {
+    const Fitd__V1__PredictRequest *request = message;
+    return needs_no_disk(request->model, request->data, request->steps);
+}
+
+/* Streams */
+
+static Status send_chunk(RpcCall *call, Columns outputs, OutputNames names, bool *last) {
     Status status = OK;
     PredictCall *state = rpc_state(call);
     Fitd__V1__StreamPredictionsResponse response = FITD__V1__STREAM_PREDICTIONS_RESPONSE__INIT;
-    TRY(take_outcome(state->prediction));
-    Columns outputs = state->prediction->outputs;
     if (state->output == 0 && state->offset == 0) {
         TRY(columns_to_specs(outputs, rpc_scratch(call), &response.outputs, &response.n_outputs));
-        response.class_names = (char **)state->prediction->names.class_names.items;
-        response.n_class_names = (size_t)state->prediction->names.class_names.count;
+        response.class_names = (char **)names.class_names.items;
+        response.n_class_names = (size_t)names.class_names.count;
+        response.named_outputs = names.named_outputs;
+        response.model_version = state->model.version;
     }
     const HostTensor *tensor = &outputs.tensors[state->output];
     int64_t count = min_i64(host_tensor_bytes(tensor) - state->offset, RPC_CHUNK_BYTES);
@@ -184,21 +107,73 @@ static Status send_chunk(RpcCall *call) {
     state->offset += count;
     if (state->offset == host_tensor_bytes(tensor)) {
         state->offset = 0;
-        if (++state->output == outputs.count) rpc_finish(call);
+        state->output = (state->output + 1) % outputs.count;
     }
+    *last = state->output == 0 && state->offset == 0;
 done:
     return status;
 }
 
+static Status in_stream(const PredictCall *state, Status status) {
+    if (!state->earlier_rows) return status;
+    return status_context(status, "after the first %" PRId64 " rows", state->earlier_rows);
+}
+
+static Status answer_request(RpcCall *call) {
+    Status status = OK;
+    PredictCall *state = rpc_state(call);
+    const Predicted *result = NULL;
+    bool last = false;
+    if (state->prediction) TRY(in_stream(state, prediction_poll(state->prediction, &result)));
+    if (result) TRY(send_chunk(call, result->outputs, result->names, &last));
+    if (!last) return OK;
+    state->earlier_rows += result->outputs.tensors->shape.dims[0];
+    prediction_release(state->prediction);
+    state->prediction = NULL;
+    rpc_set_reading(call, true);
+done:
+    return status;
+}
+
+/* The whole stream has one model, even if its name is given a new version meanwhile. */
+static Status keep_model(RpcCall *call, const Fitd__V1__ModelSource *source) {
+    PredictCall *state = rpc_state(call);
+    if (state->earlier_rows)
+        return source ? INVALID("only the first request of a stream has a model") : OK;
+    Status status = take_model(call, source);
+    if (status) return status;
+    const char **text = state->model.file ? &state->model.file : &state->model.json;
+    return allocated(*text = arena_printf(&state->arena, "%s", *text));
+}
+
+static Status stream_predictions(RpcCall *call, const void *message) {
+    Status status = OK;
+    const Fitd__V1__StreamPredictionsRequest *request = message;
+    rpc_set_reading(call, false);
+    TRY(keep_model(call, request->model));
+    TRY(in_stream(rpc_state(call),
+                  start(call, request->data, request->batch_size, request->steps)));
+    TRY(answer_request(call));
+done:
+    return status;
+}
+
+static bool stream_is_quick(const void *message) {
+    const Fitd__V1__StreamPredictionsRequest *request = message;
+    return needs_no_disk(request->model, request->data, request->steps);
+}
+
 const RpcHandler rpc_predict = {
     .receive = predict,
+    .is_quick = predict_is_quick,
     .resume = send_all,
-    .release = release_prediction,
+    .release = release_call,
     .state_bytes = sizeof(PredictCall),
 };
 const RpcHandler rpc_stream_predictions = {
     .receive = stream_predictions,
-    .resume = send_chunk,
-    .release = release_prediction,
+    .is_quick = stream_is_quick,
+    .resume = answer_request,
+    .release = release_call,
     .state_bytes = sizeof(PredictCall),
 };

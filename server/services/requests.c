@@ -41,9 +41,24 @@ static Status result_of(RpcCall *call, const char *job_id, const char **file) {
                       "job %s has no trained model: it is not a fit that has succeeded", job_id);
 }
 
+/* Anyone may use a published model, but a fit would hand out its weights. */
+static Status published_as(RpcCall *call, const char *reference, Recipe *recipe) {
+    Served *served = ARENA_NEW(rpc_scratch(call), Served, 1);
+    if (!served) return status_out_of_memory();
+    Status status = registry_resolve(services_of(call)->registry, reference, served);
+    recipe->model = (ModelSource){.file = served->file.text, .version = served->version};
+    if (status || recipe->options.use != USE_FIT) return status;
+    status = request_get(call, TABLE_MODELS, served->file.text, NULL);
+    if (status_code(status) != STATUS_NOT_FOUND) return status;
+    status_free(status);
+    return status_new(STATUS_PERMISSION_DENIED, "the weights of \"%s\" are another user's",
+                      reference);
+}
+
 Status request_model(RpcCall *call, const Fitd__V1__ModelSource *model,
                      const Fitd__V1__CompileOptions *compile, Recipe *recipe) {
-    if (rpc_role(call) < ACCESS_TRAIN)
+    if (rpc_role(call) < ACCESS_TRAIN && model &&
+        model->source_case != FITD__V1__MODEL_SOURCE__SOURCE_PUBLISHED)
         return status_new(STATUS_PERMISSION_DENIED,
                           "the role predict reaches only published models");
     if (compile && compile->n_metrics > MAX_METRICS)
@@ -66,7 +81,9 @@ Status request_model(RpcCall *call, const Fitd__V1__ModelSource *model,
     case FITD__V1__MODEL_SOURCE__SOURCE_JSON: recipe->model.json = model->json; return OK;
     case FITD__V1__MODEL_SOURCE__SOURCE_JOB_ID:
         return result_of(call, model->job_id, &recipe->model.file);
-    default: return INVALID("model is missing: set its id, json or job_id");
+    case FITD__V1__MODEL_SOURCE__SOURCE_PUBLISHED:
+        return published_as(call, model->published, recipe);
+    default: return INVALID("model is missing: set its id, json, job_id or published");
     }
 }
 

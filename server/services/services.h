@@ -6,6 +6,7 @@
 #include "server/jobs/jobs.h"
 #include "server/monitor/log.h"
 #include "server/rpc/rpc.h"
+#include "server/serving/registry.h"
 
 typedef struct Health Health;
 
@@ -18,6 +19,8 @@ typedef struct {
     ServerLog *log;
     Store *store;
     Jobs *jobs;
+    Residents *residents;
+    Registry *registry;
     Health *health;
 } Services;
 
@@ -34,12 +37,18 @@ extern const RpcHandler rpc_upload_model, rpc_download_model, rpc_check_model, r
 extern const RpcHandler rpc_fit, rpc_evaluate, rpc_submit_job, rpc_watch_job, rpc_answer_call,
     rpc_get_job, rpc_list_jobs, rpc_cancel_job, rpc_delete_job;
 extern const RpcHandler rpc_predict, rpc_stream_predictions;
+extern const RpcHandler rpc_publish_model, rpc_roll_back_model, rpc_get_published_model,
+    rpc_list_published_models, rpc_unpublish_model;
+extern const RpcHandler rpc_inference_server_live, rpc_inference_server_ready,
+    rpc_inference_model_ready, rpc_inference_server_metadata, rpc_inference_model_metadata,
+    rpc_inference_model_config, rpc_inference_model_infer;
 extern const RpcHandler rpc_get_status, rpc_watch_log;
 extern const RpcHandler rpc_health_check, rpc_health_watch, rpc_reflection;
 
 MUST_CHECK Status health_create(Health **health);
 /* Reports NOT_SERVING from now on. Any thread may call. */
 void health_stop(Health *health);
+bool health_is_serving(const Health *health);
 void health_destroy(Health *health);
 
 #endif

@@ -44,6 +44,8 @@ static const char *const migrations[] = {
     "CREATE TABLE holds (holder TEXT NOT NULL, file TEXT NOT NULL, role TEXT NOT NULL,"
     "  owner TEXT NOT NULL, PRIMARY KEY (holder, file, role)) WITHOUT ROWID;"
     "CREATE INDEX holds_by_file ON holds (file);"
+    /* `info` is a PublishedModel, with all of the name's versions. */
+    "CREATE TABLE published (name TEXT PRIMARY KEY, owner TEXT NOT NULL, info BLOB NOT NULL);"
     /* Which dataset came of an upload, by a digest of its bytes and of how they were read. */
     "CREATE TABLE uploads (owner TEXT NOT NULL, digest TEXT NOT NULL, dataset TEXT NOT NULL,"
     "  PRIMARY KEY (owner, digest)) WITHOUT ROWID;"

@@ -31,7 +31,7 @@ LEAST = {
     "fitd.v1.JobService/ListJobs": "train",
     "fitd.v1.JobService/SubmitJob": "train",
     "fitd.v1.JobService/WatchJob": "train",
-    "fitd.v1.ModelService/CheckModel": "train",
+    "fitd.v1.ModelService/CheckModel": "predict",
     "fitd.v1.ModelService/DeleteModel": "train",
     "fitd.v1.ModelService/DownloadModel": "train",
     "fitd.v1.ModelService/GetModel": "train",
@@ -41,6 +41,18 @@ LEAST = {
     "fitd.v1.PredictionService/StreamPredictions": "predict",
     "fitd.v1.ServerService/GetStatus": "train",
     "fitd.v1.ServerService/WatchLog": "admin",
+    "fitd.v1.ServingService/GetPublishedModel": "predict",
+    "fitd.v1.ServingService/ListPublishedModels": "predict",
+    "fitd.v1.ServingService/PublishModel": "train",
+    "fitd.v1.ServingService/RollBackModel": "train",
+    "fitd.v1.ServingService/UnpublishModel": "train",
+    "inference.GRPCInferenceService/ModelConfig": "predict",
+    "inference.GRPCInferenceService/ModelInfer": "predict",
+    "inference.GRPCInferenceService/ModelMetadata": "predict",
+    "inference.GRPCInferenceService/ModelReady": "predict",
+    "inference.GRPCInferenceService/ServerLive": None,
+    "inference.GRPCInferenceService/ServerMetadata": "predict",
+    "inference.GRPCInferenceService/ServerReady": None,
 }
 RANKS = [None, "predict", "train", "admin"]
 

@@ -206,7 +206,8 @@ def test_large_tensors_travel_in_one_request_and_stream_back(start_server):
         server.predictions.Predict(predict_pb2.PredictRequest(**fields))
     with grpc.insecure_channel(server.address) as stock:
         stub = predict_pb2_grpc.PredictionServiceStub(stock)
-        responses = list(stub.StreamPredictions(predict_pb2.StreamPredictionsRequest(**fields)))
+        request = predict_pb2.StreamPredictionsRequest(**fields)
+        responses = list(stub.StreamPredictions(iter([request])))
     assert [len(response.outputs) for response in responses] == [1] + [0] * 8
     assert tuple(responses[0].outputs[0].shape) == more.shape
     assert b"".join(response.chunk for response in responses) == (2 * more).tobytes()

@@ -10,6 +10,7 @@ from fitd._job import Event, History, Job
 from fitd._model import Problem
 from fitd._rpc import Error
 from fitd._server import LogLine, ServerStatus
+from fitd._serving import ModelVersion, PublishedModel, TensorSpec
 
 __all__ = [
     "Client",
@@ -19,9 +20,12 @@ __all__ = [
     "History",
     "Job",
     "LogLine",
+    "ModelVersion",
     "Problem",
+    "PublishedModel",
     "ServerStatus",
     "Skipped",
+    "TensorSpec",
     "connect",
 ]
 __version__ = "0.1.0"

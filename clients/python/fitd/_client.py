@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Generator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from fitd import _callbacks, _keras, _options, _server
+from fitd import _callbacks, _keras, _options, _predictions, _server, _serving
 from fitd._access import Access
-from fitd._arrays import Array, empty_array
 from fitd._batches import is_batches
 from fitd._data import Data, Purpose, data_from
 from fitd._dataset import Dataset
@@ -23,7 +19,7 @@ from fitd._model import Model, Problem
 from fitd._options import CompileOptions, EvaluateOptions, FitOptions, PredictOptions, whole_number
 from fitd._progress import Progress, Verbose
 from fitd._rpc import Connection, Error, invalid
-from fitd.v1 import dataset_pb2, job_pb2, model_pb2, predict_pb2
+from fitd.v1 import dataset_pb2, job_pb2, model_pb2, predict_pb2, serving_pb2
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -51,24 +47,6 @@ def connect(
     return Client(address or os.environ.get("FITD_SERVER") or "127.0.0.1:50051", access)
 
 
-def _labels(outputs: list[Array], names: list[str]) -> Array:
-    """One unit for two classes is the probability of the second."""
-    if not names:
-        raise invalid("the model knows no class names: it was not trained on named classes")
-    scores = outputs[0]
-    if len(outputs) > 1 or scores.ndim != 2 or scores.shape[1] < len(names) - (len(names) == 2):
-        raise invalid(
-            f"the model has no single output with a unit for each of {len(names)} classes"
-        )
-    if scores.shape[1] > 1:
-        numbers = scores[:, : len(names)].argmax(axis=1)
-    elif scores.min() < 0 or scores.max() > 1:
-        raise invalid("the model's output is no probability, so it needs a sigmoid to give labels")
-    else:
-        numbers = (scores[:, 0] > 0.5) * (len(names) - 1)
-    return np.asarray(np.array(names)[numbers])
-
-
 def _wait_or_cancel(job: Job) -> History:
     """Ctrl-C stops the work, as it does in Keras."""
     try:
@@ -82,8 +60,9 @@ def _wait_or_cancel(job: Job) -> History:
 class Client:
     """Threads may share one.
 
-    A `model` is a Keras model, the path of a `.keras` or JSON file, JSON text, a dict, or a Job
-    that has trained one. `x` and `y` are arrays, DataFrames, or lists or dicts of arrays. Or `x` is
+    A `model` is a Keras model, the path of a `.keras` or JSON file, JSON text, a dict, a Job that
+    has trained one, or a published name like "cats" or "cats:2".
+    `x` and `y` are arrays, DataFrames, or lists or dicts of arrays. Or `x` is
     a Dataset, the path of a file or a folder, encoded images, or something that yields batches.
     """
 
@@ -218,18 +197,53 @@ class Client:
         end = _callbacks.begin(options.get("callbacks"), model, "predict", verbose, steps)
         purpose = Purpose(testing=True, inputs_only=True)
         sent = self._send_model(model, data, purpose)
-        if data.needs_upload:
-            self._check_before_upload(sent, None, training=False)
-        request = predict_pb2.StreamPredictionsRequest(
-            model=sent.source,
-            data=data.send(replace(purpose, model=sent.source)),
-            batch_size=rows,
-            steps=steps,
-        )
-        outputs, names = self._stream_predictions(request, progress)
-        result = _labels(outputs, names) if return_labels else sent.nest_outputs(outputs)
+        purpose = replace(purpose, model=sent.source)
+        predictions = None
+        if sent.source.published and not steps:
+            predictions = _serving.predict(self._connection, data, purpose, rows, progress)
+        if predictions is None:
+            if data.needs_upload:
+                self._check_before_upload(sent, None, training=False)
+            request = predict_pb2.StreamPredictionsRequest(
+                model=sent.source, data=data.send(purpose), batch_size=rows, steps=steps
+            )
+            stream = self._connection.predictions.StreamPredictions(iter([request]))
+            predictions = _predictions.from_stream(self._connection, stream, progress)
+        result = predictions.labels() if return_labels else sent.nest_outputs(predictions)
         end(0, {"outputs": result})
         return result
+
+    def publish(self, model: Any, name: str) -> int:
+        """Makes the model the current version of `name`, and gives that version's number.
+
+        It is loaded and run once before that, and predictions go on meanwhile.
+        """
+        source = Model(self._connection, model).source
+        request = serving_pb2.PublishModelRequest(name=name, model=source)
+        with self._connection.errors():
+            return self._connection.serving.PublishModel(request).published_model.current_version
+
+    def roll_back(self, name: str, version: int | None = None) -> int:
+        """Makes that version the current one, or the one before it, and gives its number."""
+        number = whole_number("version", version)
+        request = serving_pb2.RollBackModelRequest(name=name, version=number)
+        with self._connection.errors():
+            return self._connection.serving.RollBackModel(request).published_model.current_version
+
+    def unpublish(self, name: str, version: int | None = None) -> None:
+        """Removes a version that is not the current one, or else the whole name."""
+        number = whole_number("version", version)
+        request = serving_pb2.UnpublishModelRequest(name=name, version=number)
+        with self._connection.errors():
+            self._connection.serving.UnpublishModel(request)
+
+    def published_model(self, name: str) -> _serving.PublishedModel:
+        """A name with its versions."""
+        return _serving.published_model(_serving.get(self._connection, name))
+
+    def published_models(self) -> list[_serving.PublishedModel]:
+        """All names, in order."""
+        return list(_serving.list_all(self._connection))
 
     def class_names(self, model: Any) -> list[str]:
         """The classes that the model was trained on, by their numbers. Empty if it knows none."""
@@ -342,30 +356,3 @@ class Client:
         with self._connection.errors():
             message = self._connection.jobs.SubmitJob(request).job
         return Job(self._connection, message, model, verbose, callbacks)
-
-    def _stream_predictions(
-        self, request: predict_pb2.StreamPredictionsRequest, progress: Progress
-    ) -> tuple[list[Array], list[str]]:
-        began = time.monotonic()
-        names: list[str] = []
-        outputs: list[Array] = []
-        unfilled: list[Array] = []
-        stream = self._connection.predictions.StreamPredictions(request)
-        try:
-            with self._connection.errors():
-                for response in stream:
-                    if response.outputs:
-                        names = list(response.class_names)
-                        outputs = [empty_array(spec) for spec in response.outputs]
-                        unfilled = [output.reshape(-1).view(np.uint8) for output in outputs]
-                    index, chunk = response.output_index, np.frombuffer(response.chunk, np.uint8)
-                    unfilled[index][: len(chunk)] = chunk
-                    unfilled[index] = unfilled[index][len(chunk) :]
-                    rows, size = len(outputs[0]), max(1, sum(output.nbytes for output in outputs))
-                    done = rows * (size - sum(map(len, unfilled))) // size
-                    progress.update("Predict", done, rows, time.monotonic() - began, {})
-        finally:
-            stream.cancel()
-            progress.clear()
-        progress.finish(f"Predict {len(outputs[0])} rows", time.monotonic() - began, 0, {})
-        return outputs, names

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -13,8 +14,8 @@ from typing import IO, Any
 import grpc
 
 from fitd import _keras
-from fitd._arrays import Array
 from fitd._job import Job
+from fitd._predictions import Predictions
 from fitd._rpc import CHUNK_BYTES, Connection, Error, invalid
 from fitd.v1 import model_pb2
 
@@ -49,6 +50,16 @@ def _read_config(file: IO[bytes]) -> dict[str, Any]:
         return _parse_config(file.read())
 
 
+def _is_published_name(model: Any) -> bool:
+    """Like "cats" or "cats:2". A file of that name comes first."""
+    return (
+        isinstance(model, str)
+        and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*(:[0-9]+)?", model) is not None
+        and not model.endswith((".keras", ".json"))
+        and not os.path.isfile(model)
+    )
+
+
 class Model:
     """A model that the server can be told about. Making one uploads its file, if it has one."""
 
@@ -62,6 +73,8 @@ class Model:
 
         if self._job:
             self.source = model_pb2.ModelSource(job_id=self._job.id)
+        elif _is_published_name(model):
+            self.source = model_pb2.ModelSource(published=model)
         elif isinstance(model, str) and model.lstrip().startswith(("{", "[")):
             self._send_json(model)
         elif isinstance(model, str | os.PathLike):
@@ -72,7 +85,7 @@ class Model:
                 self._send_file(file)
         else:
             raise invalid(
-                "model must be a Keras 3 model, a path, JSON text, a dict or a Job, "
+                "model must be a Keras 3 model, a path, a name, JSON text, a dict or a Job, "
                 f"not a {type(model).__name__}"
             )
 
@@ -110,7 +123,8 @@ class Model:
 
     @property
     def is_compiled(self) -> bool:
-        return self._job is not None or bool(self._config.get("compile_config"))
+        """As far as can be told here."""
+        return bool(self._job or self.source.published or self._config.get("compile_config"))
 
     def class_names(self) -> list[str]:
         with self._connection.errors():
@@ -125,8 +139,11 @@ class Model:
             response = self._connection.models.CheckModel(request)
         return [Problem(found.layer, found.field, found.message) for found in response.problems]
 
-    def nest_outputs(self, outputs: list[Array]) -> Any:
+    def nest_outputs(self, predictions: Predictions) -> Any:
         """Arranges the outputs as the model's config does: one array, a list or a dict."""
+        outputs = predictions.outputs
+        if self.source.published or (len(outputs) == 1 and not predictions.keys):
+            return predictions.nested()
         if self._live is not None and len(outputs) > 1:  # A config cannot tell a tuple from a list.
             return _keras.nest_outputs(self._live, outputs)
         config = self._job_config(self._job) if self._job else self._config

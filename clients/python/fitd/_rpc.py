@@ -9,7 +9,14 @@ from contextlib import contextmanager, suppress
 import grpc
 
 from fitd._access import Access
-from fitd.v1 import dataset_pb2_grpc, job_pb2, job_pb2_grpc, model_pb2_grpc, predict_pb2_grpc
+from fitd.v1 import (
+    dataset_pb2_grpc,
+    job_pb2,
+    job_pb2_grpc,
+    model_pb2_grpc,
+    predict_pb2_grpc,
+    serving_pb2_grpc,
+)
 
 # Bulk data moves in messages of this size. Anything smaller travels inside its request.
 CHUNK_BYTES = 1 << 20
@@ -64,6 +71,7 @@ class Connection:
         self.jobs = job_pb2_grpc.JobServiceStub(self.channel)
         self.models = model_pb2_grpc.ModelServiceStub(self.channel)
         self.predictions = predict_pb2_grpc.PredictionServiceStub(self.channel)
+        self.serving = serving_pb2_grpc.ServingServiceStub(self.channel)
 
     def close(self) -> None:
         self._closed = True

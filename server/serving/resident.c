@@ -1,0 +1,264 @@
+#include "server/serving/resident.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/clock.h"
+
+static const double quick_seconds = 200e-6; /* what a submitter may spend on its own query */
+static const double turn_seconds = 5e-3;    /* after which other models get the worker */
+
+struct Resident {
+    const ResidentOptions *options;
+    Digest file;
+    atomic_int references;
+
+    pthread_mutex_t lock;
+    pthread_cond_t idle;
+    struct Queries arrived;
+    bool busy; /* a thread or a task of the pool has the rest */
+    bool stopped;
+
+    Predictor *predictor; /* changes under the lock too */
+    Site site;
+    struct Queries waiting;
+    int threads;      /* that the latest batch wanted */
+    double rest_time; /* until which submitters leave their queries to the pool */
+    Arena arena;
+    OutputNames names;
+};
+
+Status resident_create(const ResidentOptions *options, const char *file, Resident **resident) {
+    Resident *r = *resident = malloc(sizeof *r);
+    if (!r) return status_out_of_memory();
+    *r = (Resident){.options = options,
+                    .references = 1,
+                    .lock = PTHREAD_MUTEX_INITIALIZER,
+                    .idle = PTHREAD_COND_INITIALIZER,
+                    .threads = 1};
+    snprintf(r->file.text, sizeof r->file.text, "%s", file);
+    TAILQ_INIT(&r->arrived);
+    TAILQ_INIT(&r->waiting);
+    return OK;
+}
+
+/* Loading */
+
+static bool hold(void *context, int64_t bytes) {
+    Resident *r = context;
+    return r->options->hold(r->options->context, r, &r->site, bytes);
+}
+
+static void set_predictor(Resident *r, Predictor *predictor) {
+    pthread_mutex_lock(&r->lock);
+    Predictor *old = r->predictor;
+    r->predictor = predictor;
+    pthread_mutex_unlock(&r->lock);
+    predictor_destroy(old);
+}
+
+static Status load(Resident *r, const Site *site) {
+    Status status = OK;
+    Model *model = NULL;
+    Predictor *predictor = NULL;
+    const Recipe recipe = {.model.file = r->file.text};
+    TRY(recipe_open_model(&recipe, r->options->files, &r->options->limits, &model));
+    if (!r->names.class_names.count) status = output_names_copy(model, &r->arena, &r->names);
+    if (status) model_destroy(model);
+    TRY(status);
+    r->site = *site;
+    TRY(predictor_create(&(PredictorOptions){*site, hold, r}, model, &predictor));
+    set_predictor(r, predictor);
+done:
+    return status;
+}
+
+void resident_stop(Resident *r) {
+    pthread_mutex_lock(&r->lock);
+    r->stopped = true;
+    while (r->busy) pthread_cond_wait(&r->idle, &r->lock);
+    pthread_mutex_unlock(&r->lock);
+    set_predictor(r, NULL);
+}
+
+void resident_destroy(Resident *r) {
+    if (!r) return;
+    predictor_destroy(r->predictor);
+    arena_clear(&r->arena);
+    pthread_cond_destroy(&r->idle);
+    pthread_mutex_destroy(&r->lock);
+    free(r);
+}
+
+/* For whoever has the predictor */
+
+static Status stopping(void) {
+    return status_new(STATUS_UNAVAILABLE, "the server is stopping");
+}
+
+static void deliver(struct Queries *ended) {
+    for (Query *query; (query = TAILQ_FIRST(ended));) {
+        TAILQ_REMOVE(ended, query, link);
+        const Order *order = (const Order *)query;
+        order->ended(order->context);
+    }
+}
+
+/* Takes `failure` over. */
+static void fail_waiting(Resident *r, Status failure) {
+    for (Query *q = TAILQ_FIRST(&r->waiting); q; q = TAILQ_NEXT(q, link))
+        if (!q->outcome)
+            q->outcome = status_new(status_code(failure), "%s", status_message(failure));
+    status_free(failure);
+    deliver(&r->waiting);
+}
+
+/* Whether there is work to do. If not and `lets_go`, the caller no longer has the predictor. */
+static bool take_arrivals(Resident *r, bool lets_go) {
+    pthread_mutex_lock(&r->lock);
+    TAILQ_CONCAT(&r->waiting, &r->arrived, link);
+    const bool stopped = r->stopped, empty = TAILQ_EMPTY(&r->waiting);
+    if (empty && lets_go) {
+        r->busy = false;
+        pthread_cond_broadcast(&r->idle);
+    }
+    pthread_mutex_unlock(&r->lock);
+    if (empty || !stopped) return !empty;
+    fail_waiting(r, stopping());
+    return take_arrivals(r, lets_go); /* nothing arrives any more */
+}
+
+static int step(Resident *r, int threads) {
+    struct Queries ended = TAILQ_HEAD_INITIALIZER(ended);
+    int64_t rows;
+    const int wanted = predictor_step(r->predictor, threads, &r->waiting, &ended, &rows);
+    if (rows) {
+        metrics_add(r->options->metrics, METRIC_SERVED_BATCHES, NULL, 1);
+        metrics_add(r->options->metrics, METRIC_SERVED_ROWS, NULL, (double)rows);
+    }
+    deliver(&ended);
+    return wanted;
+}
+
+static Status open_task(void *context, const Site *site, JobNeeds *needs) {
+    Resident *r = context;
+    *needs = (JobNeeds){.threads = r->threads};
+    if (r->predictor) return OK;
+    metrics_add(r->options->metrics, METRIC_MODEL_LOADS, NULL, 1);
+    return load(r, site);
+}
+
+static Status advance_task(void *context, Turn *turn) {
+    Resident *r = context;
+    const int granted = r->threads;
+    const double end = clock_seconds() + turn_seconds;
+    turn->finished = true;
+    while (take_arrivals(r, false)) {
+        r->threads = step(r, granted);
+        if (r->threads > granted || clock_seconds() > end || atomic_load(&turn->interrupt)) break;
+    }
+    return OK;
+}
+
+static void hand_on(Resident *r);
+
+static void close_task(void *context, Status outcome) {
+    Resident *r = context;
+    if (outcome) fail_waiting(r, outcome);
+    /* Until a query has suited the model, its weights are in no account. */
+    if (r->predictor && !predictor_is_loaded(r->predictor) && TAILQ_EMPTY(&r->waiting))
+        set_predictor(r, NULL);
+    hand_on(r);
+    resident_release(r);
+}
+
+/* Leaves what is waiting to a task of the pool, or else lets the predictor go. */
+static void hand_on(Resident *r) {
+    static const PoolTask task = {.open = open_task, .advance = advance_task, .close = close_task};
+    while (take_arrivals(r, true)) {
+        const PoolRequest request = {.task = &task, .context = resident_retain(r), .urgent = true};
+        uint64_t ticket;
+        Status status = pool_submit(r->options->pool, &request, &ticket);
+        if (!status) return;
+        resident_release(r);
+        fail_waiting(r, status);
+    }
+}
+
+/* Submitting */
+
+void resident_submit(Resident *r, Order *order) {
+    pthread_mutex_lock(&r->lock);
+    const bool stopped = r->stopped, takes = !stopped && !r->busy;
+    if (takes)
+        r->busy = true;
+    else if (!stopped)
+        TAILQ_INSERT_TAIL(&r->arrived, &order->query, link);
+    pthread_mutex_unlock(&r->lock);
+    if (stopped) {
+        order->query.outcome = stopping();
+        order->ended(order->context);
+    }
+    if (!takes) return;
+
+    TAILQ_INSERT_TAIL(&r->waiting, &order->query, link);
+    const double began = clock_seconds();
+    if (r->predictor && began >= r->rest_time &&
+        predictor_is_quick(r->predictor, &order->query, quick_seconds)) {
+        step(r, 1);
+        /* Queries that come faster than this are better off in batches, and the submitter, which
+         * may be the thread that takes all calls, keeps half of its time for those. */
+        const double ended = clock_seconds();
+        r->rest_time = ended + fmin(ended - began, quick_seconds);
+    }
+    hand_on(r);
+}
+
+static void post(void *semaphore) {
+    sem_post(semaphore);
+}
+
+void resident_run(Resident *r, Order *order) {
+    sem_t ended;
+    sem_init(&ended, 0, 0);
+    order->ended = post;
+    order->context = &ended;
+    resident_submit(r, order);
+    while (sem_wait(&ended) != 0 && errno == EINTR) continue;
+    sem_destroy(&ended);
+    order->context = NULL;
+}
+
+/* The rest */
+
+Resident *resident_retain(Resident *r) {
+    atomic_fetch_add(&r->references, 1);
+    return r;
+}
+
+void resident_release(Resident *r) {
+    if (r) atomic_fetch_sub(&r->references, 1);
+}
+
+bool resident_is_shared(const Resident *r) {
+    return atomic_load(&r->references) > 1;
+}
+
+const char *resident_file(const Resident *r) {
+    return r->file.text;
+}
+
+OutputNames resident_output_names(const Resident *r) {
+    return r->names;
+}
+
+Status resident_samples(Resident *r, Arena *arena, Columns **samples, int *count) {
+    *count = 0;
+    pthread_mutex_lock(&r->lock);
+    Status status = r->predictor ? predictor_samples(r->predictor, arena, samples, count) : OK;
+    pthread_mutex_unlock(&r->lock);
+    return status;
+}

@@ -1,0 +1,381 @@
+"""Published names, their versions, and the models that stay loaded."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import fitd
+from fitd.v1 import model_pb2, predict_pb2, serving_pb2
+from served import column, served, times, trained, two_heads, words
+from team import add_team, user
+from wire import (
+    IDENTITY,
+    Code,
+    eventually,
+    fails,
+    inline,
+    layer,
+    predict,
+    sequential,
+    stored_files,
+    submit_endless,
+    to_array,
+    upload_model,
+    watch_until,
+)
+
+
+def answer(client, name):
+    return client.predict(name, column(1), verbose=0).item()
+
+
+def refused(code, words):
+    return pytest.raises(fitd.Error, match=f"^{code.name}: .*{words}")
+
+
+def request(model, x, **options):
+    return predict_pb2.PredictRequest(model=model, data=inline(x), **options)
+
+
+def test_versions_are_numbered_rolled_back_and_survive_a_crash(start_server, tmp_path):
+    server = start_server()
+    client = server.client
+    job = times(client, 2)
+    assert client.publish(job, "cats") == 1
+    assert client.publish(times(client, 3).download(tmp_path / "m.keras"), "cats") == 2
+    assert client.publish(times(client, 4), "cats") == 3
+    assert [answer(client, name) for name in ("cats", "cats:1", "cats:2")] == [4, 2, 3]
+    assert client.roll_back("cats") == 2
+    reply = server.predictions.Predict(request({"published": "cats"}, column(1)))
+    assert (reply.model_version, to_array(reply.outputs[0]).item()) == (2, 3)
+
+    server.kill()
+    client = server.start().client
+    assert served(client, "loads_total") == 1  # Before any request.
+    assert answer(client, "cats") == 3
+    assert served(client, "loads_total") == 1
+    (cats,) = client.published_models()
+    assert cats == client.published_model("cats")
+    assert (cats.name, cats.current_version) == ("cats", 2)
+    assert [version.version for version in cats.versions] == [3, 2, 1]
+    first = cats.versions[-1]
+    assert first.job_id == job.id
+    assert [(s.dtype, s.shape) for s in first.inputs + first.outputs] == [
+        ("float32", (None, 1))
+    ] * 2
+
+    assert client.roll_back("cats") == 1
+    with refused(Code.FAILED_PRECONDITION, "no version before 1"):
+        client.roll_back("cats")
+    with refused(Code.FAILED_PRECONDITION, "current one"):
+        client.unpublish("cats", 1)
+    client.unpublish("cats", 3)
+    for use in (lambda: answer(client, "cats:3"), lambda: client.roll_back("cats", 3)):
+        with refused(Code.NOT_FOUND, "no version 3"):
+            use()
+    assert client.publish(client.job(job.id), "cats") == 4
+    client.unpublish("cats")
+    client = server.restart().client
+    assert client.published_models() == []
+    with refused(Code.NOT_FOUND, 'published as "cats"'):
+        answer(client, "cats")
+
+
+def test_a_published_model_outlives_its_job_and_its_upload(start_server, tmp_path):
+    server = start_server("--temporary-ttl", "1")
+    client = server.client
+    jobs = times(client, 2), times(client, 3)
+    client.publish(jobs[0], "kept")
+    client.publish(jobs[1].download(tmp_path / "m.keras"), "kept")  # As a temporary upload.
+    ids = [version.model_id for version in client.published_model("kept").versions]
+    for job in jobs:
+        job.delete()
+    with fails(Code.FAILED_PRECONDITION, "published as kept:1"):
+        server.models.DeleteModel(model_pb2.DeleteModelRequest(model_id=ids[1]))
+    doomed = upload_model(server, IDENTITY, temporary=True).id
+
+    def has_expired():
+        time.sleep(0.2)
+        upload_model(server, sequential([2]))  # Each upload clears what has expired.
+        return doomed not in stored_files(server)
+
+    eventually(has_expired)
+    client = server.restart().client
+    assert [answer(client, name) for name in ("kept:1", "kept")] == [2, 3]
+    client.unpublish("kept")
+    assert not stored_files(server) & set(ids)
+
+
+def test_what_cannot_be_served_leaves_the_name_as_it_was(server, client):
+    job = times(client, 2)
+    client.publish(job, "steady")
+    with refused(Code.INVALID_ARGUMENT, "no trained weights"):
+        client.publish(IDENTITY, "steady")
+    serving = client._connection.serving
+    stored = {"id": upload_model(server, IDENTITY).id}
+    with fails(Code.INVALID_ARGUMENT, "no trained weights"):
+        serving.PublishModel(serving_pb2.PublishModelRequest(name="steady", model=stored))
+    for name in ("", "a/b", "a:1", ".a", "a.keras", "a" * 65, "é"):
+        with refused(Code.INVALID_ARGUMENT, "is not one"):
+            client.publish(job, name)
+    for reference, code in [("steady:x", Code.INVALID_ARGUMENT), ("steady:", Code.NOT_FOUND)]:
+        with fails(code):
+            predict(server, {"published": reference}, column(1))
+    assert client.published_model("steady").current_version == 1
+    assert client.publish(job, "steady") == 2
+
+    client.publish(job, "steady2")
+    page = serving.ListPublishedModels(
+        serving_pb2.ListPublishedModelsRequest(page_size=1, page_token="steady")
+    )
+    assert ([m.name for m in page.published_models], page.next_page_token) == (
+        ["steady"],
+        "steady2",
+    )
+
+
+def test_a_swap_fails_no_request(server, client):
+    jobs = [times(client, factor) for factor in range(1, 6)]
+    client.publish(jobs[0], "swapped")
+    done, seen, failures = threading.Event(), set(), []
+
+    def ask(rows):
+        x = np.ones((rows, 1), "float32")
+        try:
+            while not done.is_set():
+                reply = server.predictions.Predict(request({"published": "swapped"}, x))
+                assert (to_array(reply.outputs[0]) == reply.model_version).all()
+                seen.add(reply.model_version)
+        except BaseException as error:  # noqa: BLE001
+            failures.append(error)
+
+    threads = [threading.Thread(target=ask, args=(rows,)) for rows in (1, 3, 40)]
+    for thread in threads:
+        thread.start()
+    try:
+        for version, job in enumerate(jobs[1:], 2):
+            client.publish(job, "swapped")
+            eventually(lambda version=version: version in seen or failures)
+        client.roll_back("swapped", 1)
+        client.unpublish("swapped", 5)
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join()
+    assert not failures
+
+
+def test_a_new_version_is_warm_for_the_old_ones_requests(start_server):
+    client = start_server().client
+    batches = [np.ones((rows, 5), "int64") for rows in (1, 7)]
+    client.publish(words(client, None), "warm")
+    for x in batches:
+        client.predict("warm", x, verbose=0)
+    client.publish(words(client, None, units=5), "warm")
+    before = client.status().compiles, served(client, "loads_total")
+    for x in batches:
+        client.predict("warm", x, verbose=0)
+    assert (client.status().compiles, served(client, "loads_total")) == before
+    version = client.published_model("warm").versions[0]
+    assert (version.inputs[0].shape, version.outputs[0].shape) == ((None, None), (None, 1))
+
+
+def test_requests_share_batches_and_a_bad_one_fails_alone(start_server):
+    server = start_server()
+    client = server.client
+    job = words(client, 200, units=32)
+    client.publish(job, "words")
+    model = {"published": "words"}
+    xs = list(np.random.default_rng(0).integers(0, 3, (12, 2, 200), "int32"))
+    singles = [predict(server, model, x) for x in xs]
+    by_job = predict(server, {"job_id": job.id}, np.concatenate(xs), steps=1)
+    np.testing.assert_allclose(np.concatenate(singles), by_job, rtol=1e-5, atol=1e-6)
+    bad = {4: xs[4].copy(), 7: xs[7].copy(), 9: xs[9][:, :5].copy()}
+    bad[4][1, 3], bad[7][0, 0] = 3, -1
+    reasons = {4: "row 1: ", 7: "row 0: ", 9: "takes shape"}
+
+    def burst(bad):
+        calls = [
+            server.predictions.Predict.future(request(model, bad.get(i, x)))
+            for i, x in enumerate(xs)
+        ]
+        for i, call in enumerate(calls):
+            if i in bad:
+                with fails(Code.INVALID_ARGUMENT, reasons[i]):
+                    call.result()
+            else:
+                got = to_array(call.result().outputs[0])
+                np.testing.assert_allclose(got, singles[i], rtol=1e-5, atol=1e-6)
+        return served(client, "rows_total") - 2 * served(client, "batches_total")
+
+    start = burst({})
+    eventually(lambda: burst({}) > start)  # A batch had more rows than one request.
+    for _ in range(3):
+        burst(bad)
+
+
+def test_short_predictions_and_other_forms_of_outputs(client):
+    client.publish(two_heads(client), "heads")
+    got = client.predict("heads", {"b": column(10, 20), "a": column(1, 2)}, verbose=0)
+    assert {key: value.ravel().tolist() for key, value in got.items()} == {
+        "sum": [11, 22],
+        "twice": [2, 4],
+    }
+    job = client.submit(
+        sequential([1], layer("Dense", units=1)),
+        column(1, 2),
+        column(1, 2),
+        verbose=0,
+        optimizer="sgd",
+        loss="mae",
+        steps_per_execution=100,
+    )
+    job.wait()
+    client.publish(job, "short")
+    assert client.predict("short", column(1, 2), verbose=0).shape == (2, 1)
+    loss = client.evaluate("short", column(1, 2), column(0, 0), verbose=0)
+    assert loss == pytest.approx(abs(client.predict("short", column(1, 2), verbose=0)).mean())
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        layer("Softmax", axis=0),
+        layer("SimpleRNN", units=1, stateful=True, activation="linear"),
+    ],
+    ids=["across the batch", "stateful"],
+)
+def test_rows_that_meet_stay_within_their_request(server, client, last):
+    config = sequential([1, 1], last, layer("Flatten"), layer("Dense", units=1))
+    config = config.replace("[null,", "[2,") if "stateful" in last["config"] else config
+    job = trained(client, config, np.ones((2, 1, 1), "float32"))
+    name = last["class_name"]
+    client.publish(job, name)
+    xs = list(np.random.default_rng(0).normal(size=(8, 4, 1, 1)).astype("float32"))
+    wanted = [predict(server, {"job_id": job.id}, x, batch_size=2, steps=2) for x in xs]
+    requests = [request({"published": name}, x, batch_size=2) for x in xs]
+    for call, y in zip(
+        [server.predictions.Predict.future(r) for r in requests], wanted, strict=True
+    ):
+        np.testing.assert_allclose(to_array(call.result().outputs[0]), y, rtol=1e-6)
+    reply = client._connection.serving.GetPublishedModel(
+        serving_pb2.GetPublishedModelRequest(name=name)
+    )
+    assert reply.published_model.versions[0].mixes_rows
+
+
+def test_a_stream_keeps_its_version_and_names_a_bad_row(server, client):
+    jobs = times(client, 1), times(client, 2)
+    client.publish(jobs[0], "streamed")
+    answered = threading.Event()
+
+    def requests():
+        yield predict_pb2.StreamPredictionsRequest(
+            model={"published": "streamed"}, data=inline(column(1, 2))
+        )
+        answered.wait()
+        yield predict_pb2.StreamPredictionsRequest(data=inline(column(3)))
+        yield predict_pb2.StreamPredictionsRequest(data=inline(np.ones((1, 2), "float32")))
+
+    stream = server.predictions.StreamPredictions(requests())
+    first = next(stream)
+    client.publish(jobs[1], "streamed")
+    answered.set()
+    second = next(stream)
+    assert np.frombuffer(first.chunk + second.chunk, "float32").tolist() == [1, 2, 3]
+    assert (first.model_version, second.model_version) == (1, 1)
+    with fails(Code.INVALID_ARGUMENT, "after the first 3 rows", "takes shape"):
+        next(stream)
+
+
+def test_stored_models_are_read_once_and_their_cache_is_bounded(start_server):
+    server = start_server()
+    client = server.client
+
+    def model(units):
+        return {"id": upload_model(server, sequential([1], layer("Dense", units=units))).id}
+
+    first = model(1)
+    results = [predict(server, first, column(1, 2)) for _ in range(3)]
+    assert served(client, "loads_total") == 1
+    np.testing.assert_array_equal(results[0], results[2])
+    assert 0 < served(client, "memory_bytes") <= client.status().memory_used_bytes
+
+    client.publish(times(client, 2), "pinned")
+    for units in range(2, 22):
+        predict(server, model(units), column(1))
+    loads = served(client, "loads_total")
+    assert answer(client, "pinned") == 2
+    assert served(client, "loads_total") == loads
+    np.testing.assert_array_equal(predict(server, first, column(1, 2)), results[0])
+    assert served(client, "loads_total") == loads + 1
+    server.models.DeleteModel(model_pb2.DeleteModelRequest(model_id=first["id"]))
+    with fails(Code.NOT_FOUND):
+        predict(server, first, column(1))
+
+
+def test_memory_is_counted_and_the_cache_gives_way(start_server, server, tmp_path):
+    def table(megabytes):
+        embedding = layer("Embedding", input_dim=megabytes << 16, output_dim=4)
+        return sequential([1], embedding, layer("Flatten"), layer("Dense", units=1))
+
+    ids = np.zeros((1, 1), "int32")
+    path = trained(server.client, table(12), ids).download(tmp_path / "large.keras")
+    small = start_server("--memory-limit", "10M")
+    client = small.client
+    with refused(Code.RESOURCE_EXHAUSTED, "--memory-limit"):
+        client.publish(path, "large")
+    assert (client.published_models(), served(client, "memory_bytes")) == ([], 0)
+
+    predict(small, {"id": upload_model(small, table(2)).id}, ids)
+    assert served(client, "memory_bytes") >= 2 << 20
+    # It is too large for the cache, so it runs as a job, for which the cache is emptied.
+    predict(small, {"id": upload_model(small, table(9)).id}, ids)
+    assert served(client, "memory_bytes") == 0
+
+
+def test_predictions_get_through_while_a_fit_has_every_core(start_server):
+    server = start_server("--workers", "1")
+    client = server.client
+    client.publish(words(client), "busy")
+    job = submit_endless(server, execution={"threads": client.status().cores})
+    watch_until(server, job.id, "batch")
+    for rows in (1, 1, 100):
+        assert client.predict("busy", np.ones((rows, 4), "int32"), verbose=0).shape == (rows, 1)
+    assert client.job(job.id).state == "running"
+
+
+def test_every_role_predicts_and_only_the_publisher_changes(start_server, tmp_path):
+    tokens = add_team(tmp_path / "tokens")
+    server = start_server("--tokens", tmp_path / "tokens")
+    root, alice, bob, app = (user(server, token).client for token in tokens.values())
+    alice.publish(times(alice, 2), "cats")
+    assert [answer(client, "cats") for client in (root, alice, bob, app)] == [2] * 4
+    assert [model.name for model in app.published_models()] == ["cats"]
+
+    # Neither a large array nor a file needs an upload, which this role may not make.
+    many = np.arange(300_000, dtype="float32").reshape(-1, 1)
+    np.testing.assert_array_equal(app.predict("cats", many, 1024, verbose=0), 2 * many)
+    np.save(tmp_path / "x.npy", column(4))
+    assert app.predict("cats", tmp_path / "x.npy", verbose=0).item() == 8
+
+    theirs = times(bob, 3)
+    for change in (
+        lambda: bob.publish(theirs, "cats"),
+        lambda: bob.roll_back("cats", 1),
+        lambda: bob.unpublish("cats"),
+        lambda: bob.publish("cats", "copy"),
+        lambda: bob.fit("cats", column(1), column(1), verbose=0),
+    ):
+        with refused(Code.PERMISSION_DENIED, "another user"):
+            change()
+    assert bob.evaluate("cats", column(1), column(0), verbose=0) == 2
+    alice.fit("cats", column(1), column(1), verbose=0)
+    assert root.publish(root.job(theirs.id), "cats") == 2
+    theirs.delete()
+    assert alice.evaluate("cats", column(1), column(0), verbose=0) == 3
+    assert alice.roll_back("cats") == 1
+    for client in (root, alice, bob, app):
+        client.close()
