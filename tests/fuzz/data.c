@@ -68,7 +68,7 @@ Status fuzz_csv(Bytes input) {
 }
 
 static const ReadOptions image_ways[] = {
-    {.color_mode = "rgb"},
+    {.ignore_exif = false},
     {.image_height = 3, .image_width = 5, .color_mode = "rgba", .pad_to_aspect_ratio = true},
     {.image_height = 4, .image_width = 2, .color_mode = "grayscale", .crop_to_aspect_ratio = true},
     {.image_height = 2, .image_width = 2, .interpolation = "nearest"},
