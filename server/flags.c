@@ -74,6 +74,8 @@ static const Flag table[] = {
     FLAG(max_nodes, COUNT, "N", "100000", "Limit on a model's layer calls", 1, INT32_MAX),
     FLAG(max_weights_size, SIZE, "SIZE", "16G", "Limit on a model's weights, unpacked", 1,
          INT64_C(1) << 50),
+    FLAG(max_yield_interval, COUNT, "MILLISECONDS", NULL,
+         "Limit on how long a job goes without yielding (default: none)", 1, INT32_MAX),
     FLAG(max_jobs, COUNT, "N", "10000", "Limit on queued and running jobs", 1, INT32_MAX),
     FLAG(max_calls, COUNT, "N", "4096", "Limit on open calls", 1, INT32_MAX),
     FLAG(help, ACTION, "", NULL, "Print this text"),

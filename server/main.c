@@ -115,6 +115,7 @@ static Status serve(const Flags *flags, const Host *host, ServerLog *log, const 
         .pool = {.devices = devices.items,
                  .device_count = devices.count,
                  .workers = (int)flags->workers,
+                 .yield_interval = (double)flags->max_yield_interval / 1000,
                  .memory_limit = flags->memory_limit},
         .limits = services.limits,
         .unfinished_limit = flags->max_jobs,

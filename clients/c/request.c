@@ -1,5 +1,6 @@
 #include "clients/c/request.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -46,6 +47,8 @@ static const struct {
     USE(steps_per_execution, FOR_JOB),
     USE(unrolled_steps_per_execution, FOR_JOB),
     USE(threads, FOR_JOB),
+    USE(yield_every, FOR_JOB),
+    USE(priority, FOR_JOB),
 };
 
 static Status check_fields(const fitd_request *given, Purpose purpose) {
@@ -64,7 +67,27 @@ static Status check_fields(const fitd_request *given, Purpose purpose) {
     if (!given->class_weight != !given->class_weight_count)
         return INVALID("class_weight goes with class_weight_count");
     if (given->threads != (int32_t)given->threads) return INVALID("threads is out of range");
+    if (given->priority != (int32_t)given->priority) return INVALID("priority is out of range");
     return OK;
+}
+
+static Status set_yield(const char *text, Fitd__V1__ExecutionOptions *execution) {
+    static const char *const names[] = {"auto", "batch", "epoch", "never"};
+    if (!text) return OK;
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        if (strcmp(text, names[i]) != 0) continue;
+        execution->yield_option_case = FITD__V1__EXECUTION_OPTIONS__YIELD_OPTION_YIELD_EVERY;
+        execution->yield_every =
+            (Fitd__V1__YieldEvery)(FITD__V1__YIELD_EVERY__YIELD_EVERY_AUTO + i);
+        return OK;
+    }
+    char *end;
+    execution->yield_option_case = FITD__V1__EXECUTION_OPTIONS__YIELD_OPTION_YIELD_EVERY_MS;
+    execution->yield_every_ms = strtod(text, &end);
+    if (!*end && execution->yield_every_ms > 0) return OK;
+    return INVALID("yield_every must be auto, batch, epoch, never or a positive number of "
+                   "milliseconds, not \"%s\"",
+                   text);
 }
 
 Status data_check(const fitd_data *given, bool needs_elements, fitd_data *data, int64_t *bytes) {
@@ -226,6 +249,7 @@ static void copy_options(const fitd_request *given, Request *request) {
     execution->steps_per_execution = given->steps_per_execution;
     execution->unrolled_steps_per_execution = given->unrolled_steps_per_execution;
     execution->threads = (int32_t)given->threads;
+    execution->priority = (int32_t)given->priority;
     if (given->seed) {
         execution->seed_option_case = FITD__V1__EXECUTION_OPTIONS__SEED_OPTION_SEED;
         execution->seed = *given->seed;
@@ -282,6 +306,7 @@ Status request_prepare(fitd_client *client, const fitd_request *given, Purpose p
     TRY(sized_copy(&all, sizeof all, given, "fitd_request"));
     TRY(check_fields(&all, purpose));
     copy_options(&all, request);
+    TRY(set_yield(all.yield_every, &request->execution));
     TRY(copy_class_weight(&all, arena, &request->fit));
     TRY(prepare_model(client, &all, arena, &request->model));
     TRY(prepare_data(client, all.data, all.dataset_id, arena, &request->fit.data));

@@ -173,6 +173,8 @@ static Status fill_job(Arena *arena, const void *message, void *result) {
         .end_time = seconds_of(from->end_time),
         .recent_losses = from->recent_losses,
         .recent_loss_count = from->n_recent_losses,
+        .priority = from->priority,
+        .waiting_reason = from->waiting_reason,
         .remaining_seconds = from->remaining_seconds,
     };
     if (from->execution) {

@@ -25,6 +25,8 @@ MUST_CHECK Status command_fit(Session *session);
 MUST_CHECK Status command_evaluate(Session *session);
 MUST_CHECK Status command_logs(Session *session);
 MUST_CHECK Status command_cancel(Session *session);
+MUST_CHECK Status command_pause(Session *session);
+MUST_CHECK Status command_resume(Session *session);
 MUST_CHECK Status command_jobs(Session *session);
 MUST_CHECK Status command_status(Session *session);
 MUST_CHECK Status command_health(Session *session);

@@ -1,4 +1,4 @@
-/* Commands that start, follow and cancel jobs. */
+/* Commands that start, follow, pause and cancel jobs. */
 #include <inttypes.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -266,28 +266,46 @@ done:
     return status;
 }
 
-/* Returns once the job has stopped, so that a `delete` may follow. */
-static Status cancel(Session *session, const char *id) {
+typedef fitd_error *JobCall(fitd_client *client, const char *id, fitd_job **job);
+
+static bool has_obeyed(const fitd_job *job, JobCall *call) {
+    if (call == fitd_cancel_job) return job->state == FITD_JOB_CANCELLED;
+    return !job->finished && (job->state == FITD_JOB_PAUSED) == (call == fitd_pause_job);
+}
+
+/* Returns once the job has done so, so that a `delete` or a `download` may follow a `cancel`. */
+static Status ask_job(Session *session, const char *id, JobCall *call) {
     Status status = OK;
     fitd_job *job = NULL;
-    TRY(checked(fitd_cancel_job(session->client, id, &job)));
-    while (!job->finished) {
+    TRY(checked(call(session->client, id, &job)));
+    while (!job->finished && !has_obeyed(job, call)) {
         fitd_free(job);
         usleep(RETRY_MICROSECONDS);
-        TRY(checked(fitd_get_job(session->client, id, &job)));
+        TRY(checked(call(session->client, id, &job))); /* in case another has asked otherwise */
     }
     terminal_line(&session->terminal, stdout, "Job %s %s %s", id,
-                  job->state == FITD_JOB_CANCELLED ? "is" : "had already",
-                  job_state_name(job->state));
+                  has_obeyed(job, call) ? "is" : "had already", job_state_name(job->state));
     terminal_json(&session->terminal, json_of_job(job));
 done:
     fitd_free(job);
     return status;
 }
 
-Status command_cancel(Session *session) {
+static Status ask_jobs(Session *session, JobCall *call) {
     Status status = OK;
     for (int i = 0; i < session->operand_count && !status; i++)
-        status = cancel(session, session->operands[i]);
+        status = ask_job(session, session->operands[i], call);
     return status;
+}
+
+Status command_cancel(Session *session) {
+    return ask_jobs(session, fitd_cancel_job);
+}
+
+Status command_pause(Session *session) {
+    return ask_jobs(session, fitd_pause_job);
+}
+
+Status command_resume(Session *session) {
+    return ask_jobs(session, fitd_resume_job);
 }

@@ -11,7 +11,7 @@
     return names[(unsigned)(value) < COUNT_OF(names) ? (value) : 0]
 
 const char *job_state_name(fitd_job_state state) {
-    NAME_OF(state, "queued", "running", "succeeded", "failed", "cancelled");
+    NAME_OF(state, "queued", "running", "succeeded", "failed", "cancelled", "paused");
 }
 
 const char *job_kind_name(fitd_job_kind kind) {
@@ -148,6 +148,9 @@ json_t *json_of_job(const fitd_job *job) {
                                                      status_code_name((StatusCode)job->error_code),
                                                      "message", json_of_text(job->error_message))
                                          : json_null());
+    object = with_member(object, "priority", json_integer(job->priority));
+    object = with_member(object, "waiting_reason",
+                         *job->waiting_reason ? json_of_text(job->waiting_reason) : json_null());
     object = with_member(object, "progress", json_of_progress(job->progress));
     object = with_member(object, "remaining_seconds",
                          job->remaining_seconds > 0 ? json_of_number(job->remaining_seconds)

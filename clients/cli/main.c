@@ -63,7 +63,10 @@ static const Command commands[] = {
     {"status", "", 0, 0, 0, command_status, "Show the server's resources and load.", "--json"},
     {"health", "", 0, 0, 0, command_health, "Succeed if the server is serving. It needs no token.",
      "--server 127.0.0.1:50051"},
-    {"cancel", "JOB...", 1, ANY_NUMBER, 0, command_cancel, "Stop jobs.", "\"$job\""},
+    {"cancel", "JOB...", 1, ANY_NUMBER, 0, command_cancel,
+     "Stop jobs. A fit keeps its latest weights.", "\"$job\""},
+    {"pause", "JOB...", 1, ANY_NUMBER, 0, command_pause, "Make jobs stand still.", "\"$job\""},
+    {"resume", "JOB...", 1, ANY_NUMBER, 0, command_resume, "Let paused jobs go on.", "\"$job\""},
     {"delete", "ID...", 1, ANY_NUMBER, 0, command_delete,
      "Delete finished jobs, models and datasets.", "\"$job\" \"$dataset\""},
 };
@@ -104,6 +107,14 @@ static Status parse_count(Session *session, const char *value, void *field) {
         return INVALID("\"%s\" is not a whole number above 0", value);
     *(int64_t *)field = (int64_t)count;
     return OK;
+}
+
+static Status parse_integer(Session *session, const char *value, void *field) {
+    (void)session;
+    char *end;
+    const int64_t number = *(int64_t *)field = strtoll(value, &end, 10);
+    if (!*end && number == (int32_t)number) return OK;
+    return INVALID("\"%s\" is not a whole number of 32 bits", value);
 }
 
 static Status parse_seed(Session *session, const char *value, void *field) {
@@ -268,6 +279,10 @@ static const Option options[] = {
     {"--unrolled-steps-per-execution", NULL, "N", RUNNING, parse_count,
      AT(request.unrolled_steps_per_execution), "steps in one launch"},
     {"--threads", NULL, "N", RUNNING, parse_count, AT(request.threads), "compute threads"},
+    {"--yield-every", NULL, "WHEN", RUNNING, parse_text, AT(request.yield_every),
+     "auto, batch, epoch, never, or milliseconds"},
+    {"--priority", NULL, "N", RUNNING, parse_integer, AT(request.priority),
+     "among your jobs, the highest runs first (0)"},
     {"--detach", NULL, NULL, RUNNING, parse_flag, AT(detach), "print the job's id and return"},
     {"--follow", "-f", NULL, FOLLOWING, parse_flag, AT(follow),
      "stay to the end, and fail if the job does"},

@@ -85,7 +85,10 @@ Status command_jobs(Session *session) {
             &table, "%s",
             sparkline_text(&session->terminal, job->recent_losses, job->recent_loss_count).text);
         table_add(&table, "%s", job->owner);
-        table_add(&table, "%s", latest_metrics_text(job).text);
+        if (job->state == FITD_JOB_QUEUED && *job->waiting_reason)
+            table_add(&table, "(%s)", job->waiting_reason);
+        else
+            table_add(&table, "%s", latest_metrics_text(job).text);
     }
     fitd_free(list);
     terminal_json(&session->terminal, array);

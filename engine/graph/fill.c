@@ -31,20 +31,44 @@ static double dot(const double *a, const double *b, int64_t length) {
     return sums[0] + sums[1] + sums[2] + sums[3];
 }
 
+/* Each call gets a little further, however often it is interrupted. */
+static bool stops_at(Filling *filling, int64_t place) {
+    if (place == filling->done || !filling->interrupt || !atomic_load(filling->interrupt))
+        return false;
+    filling->done = place;
+    return true;
+}
+
+void filling_clear(Filling *filling) {
+    free(filling->basis);
+    *filling = (Filling){.interrupt = filling->interrupt};
+}
+
+static void fill_drawn(float *values, int64_t count, const Fill *fill, uint32_t key,
+                       Filling *filling) {
+    enum { PIECE = 1 << 14 };
+    for (int64_t i = filling->done; i < count; i++) {
+        if (i % PIECE == 0 && stops_at(filling, i)) return;
+        values[i] = (float)draw(fill, (uint32_t)i, key);
+    }
+    filling_clear(filling);
+}
+
 /* Gram-Schmidt on normal vectors, which is uniform over orthogonal matrices. */
 static Status fill_orthogonal(float *values, int64_t rows, int64_t columns, double gain,
-                              uint32_t key) {
+                              uint32_t key, Filling *filling) {
     int64_t count = min_i64(rows, columns), length = max_i64(rows, columns);
-    /* The time is cubic, and a job cannot be stopped meanwhile. This allows an LSTM of 2048 units.
-     */
+    /* The time is cubic. This allows an LSTM of 2048 units. */
     if ((double)count * (double)count * (double)length > 0x1p35)
         return status_new(STATUS_RESOURCE_EXHAUSTED,
                           "an orthogonal matrix of shape %s takes too long to make: send a .keras "
                           "file, which has its weights, or choose another initializer",
                           shape_text(SHAPE(rows, columns)).text);
-    double *basis = malloc((size_t)(count * length) * sizeof *basis);
+    if (!filling->basis) filling->basis = malloc((size_t)(count * length) * sizeof(double));
+    double *basis = filling->basis;
     if (!basis) return status_out_of_memory();
-    for (int64_t v = 0; v < count; v++) {
+    for (int64_t v = filling->done; v < count; v++) {
+        if (stops_at(filling, v)) return OK;
         double *vector = basis + v * length;
         for (int64_t i = 0; i < length; i++)
             vector[i] = draw_normal((uint32_t)(v * length + i), key);
@@ -58,11 +82,16 @@ static Status fill_orthogonal(float *values, int64_t rows, int64_t columns, doub
             values[rows >= columns ? i * columns + v : v * columns + i] = (float)(gain * vector[i]);
         }
     }
-    free(basis);
+    filling_clear(filling);
     return OK;
 }
 
 Status variable_fill(const Variable *variable, uint64_t job_seed, void *values) {
+    return variable_fill_some(variable, job_seed, values, &(Filling){0});
+}
+
+Status variable_fill_some(const Variable *variable, uint64_t job_seed, void *values,
+                          Filling *filling) {
     const Fill *fill = &variable->fill;
     const Shape shape = variable->shape;
     int64_t count = shape_elements(shape), columns = shape.rank ? shape.dims[shape.rank - 1] : 1;
@@ -78,9 +107,10 @@ Status variable_fill(const Variable *variable, uint64_t job_seed, void *values) 
         for (int64_t i = 0; i < count; i++)
             floats[i] = i / columns == i % columns ? (float)fill->a : 0;
     } else if (fill->kind == FILL_ORTHOGONAL) {
-        return fill_orthogonal(floats, count / columns, columns, fill->a, key);
+        return fill_orthogonal(floats, count / columns, columns, fill->a, key, filling);
     } else {
-        for (int64_t i = 0; i < count; i++) floats[i] = (float)draw(fill, (uint32_t)i, key);
+        fill_drawn(floats, count, fill, key, filling);
+        if (filling->done) return OK;
     }
     for (int64_t i = 0; i < fill->ones_count; i++) floats[fill->ones_begin + i] = 1;
     return OK;

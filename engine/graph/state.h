@@ -6,6 +6,8 @@
 #ifndef ENGINE_GRAPH_STATE_H
 #define ENGINE_GRAPH_STATE_H
 
+#include <stdatomic.h>
+
 #include "common/arena.h"
 #include "kernels/tensor.h"
 
@@ -74,5 +76,16 @@ MUST_CHECK Status shape_check(Shape shape);
 
 /* Writes the variable's first value. */
 MUST_CHECK Status variable_fill(const Variable *variable, uint64_t job_seed, void *values);
+
+/* The same for an initializer that may take seconds. It starts zeroed, but for `interrupt`, which
+ * may be NULL. While `done` comes back above 0, call again with the same arguments, or clear it. */
+typedef struct {
+    const atomic_bool *interrupt;
+    int64_t done;
+    double *basis;
+} Filling;
+MUST_CHECK Status variable_fill_some(const Variable *variable, uint64_t job_seed, void *values,
+                                     Filling *filling);
+void filling_clear(Filling *filling);
 
 #endif

@@ -216,7 +216,7 @@ bool model_outputs_are_named(const Model *model) {
 }
 
 Status model_load_variable(const Model *model, const Variable *variable, uint64_t seed,
-                           void *values) {
+                           void *values, Filling *filling) {
     if (model->weights_dropped)
         return status_new(STATUS_INTERNAL, "%s is wanted after the weights were dropped",
                           variable->name);
@@ -224,7 +224,7 @@ Status model_load_variable(const Model *model, const Variable *variable, uint64_
                         (variable->role == ROLE_OPTIMIZER && model->optimizer_variables > 0);
     const HostTensor *tensor =
         stored && model->file ? archive_find(model->file, variable->name) : NULL;
-    if (!tensor) return variable_fill(variable, seed, values);
+    if (!tensor) return variable_fill_some(variable, seed, values, filling);
     if (!shape_equal(tensor->shape, variable->shape))
         return INVALID("the file's %s has shape %s, not %s", variable->name,
                        shape_text(tensor->shape).text, shape_text(variable->shape).text);

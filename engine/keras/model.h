@@ -97,7 +97,7 @@ MUST_CHECK Status model_check(Model *model, ModelUse use, ModelCheck *check);
 
 /* Writes the first value of a weight or optimizer variable: the file's, or else its fill. */
 MUST_CHECK Status model_load_variable(const Model *model, const Variable *variable, uint64_t seed,
-                                      void *values);
+                                      void *values, Filling *filling);
 /* Frees the file's weights, once they are loaded. */
 void model_drop_weights(Model *model);
 

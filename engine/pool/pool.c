@@ -1,133 +1,86 @@
-/* Every job is an entry in one of three queues, and stays there while it runs. Under the one lock,
- * a worker finds an entry that can take its next stage, and takes that stage without the lock:
- *
- *     open and compile (one core) -> advance (its threads and memory), until it ends -> close
- *
- * Whatever needs a worker or cores quickly interrupts the ordinary jobs. They return between two
- * ops, everything is decided afresh, and those that still fit go straight on. */
+/* The threads around a Schedule. Whoever changes anything has it decide again, under the one lock.
+ * Workers do the duties that it hands out, without the lock, and one more thread keeps its times.
+ */
 #include "engine/pool/pool.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <sys/queue.h>
 
 #include "common/clock.h"
 #include "engine/compile/cache.h"
 #include "engine/pool/machine.h"
+#include "engine/pool/schedule.h"
 
-enum { CACHED_PLANS = 64, PASSABLE_URGENT_JOBS = 8 };
-
-typedef struct {
-    Device *device;
-    int jobs;
-    int64_t used_bytes;
-    bool lost; /* and a job has been blamed for it */
-} Seat;
-
-typedef struct Entry {
-    TAILQ_ENTRY(Entry) link;
-    PoolRequest request;
-    uint64_t ticket;
-    bool open;
-    Seat *seat;
-    JobNeeds needs;
-    bool busy;     /* a worker has it */
-    bool admitted; /* its memory is counted */
-    bool cancelled;
-    bool woken;       /* since a worker last took it */
-    double wake_time; /* until which it waits for an answer, or 0 */
-    Turn turn;
-} Entry;
-
-TAILQ_HEAD(Queue, Entry);
-
-enum { ENDING, URGENT, ORDINARY, QUEUE_COUNT }; /* in the order in which they are served */
+enum {
+    CACHED_PLANS = 64,
+    SPARE_THREADS = 2, /* for chores, like a cancel, while every worker computes */
+};
 
 struct Pool {
     pthread_mutex_t lock;
-    pthread_cond_t changed;
-    struct Queue queues[QUEUE_COUNT];
+    pthread_cond_t has_work, has_time;
+    Schedule schedule;
+    double decision_time; /* for which the timekeeper waits */
     uint64_t last_ticket;
-    bool stopping;
-    int cores, free_cores;
-    int64_t memory_limit, used_bytes;
-    Seat *seats;
-    int seat_count;
-    pthread_t *workers;
-    int worker_count;
+    double yield_interval;
     PlanCache *cache;
     bool (*reclaim)(void *context);
     void *reclaim_context;
-    bool may_reclaim;
+    bool may_reclaim; /* since it last could not */
+    pthread_t *threads;
+    int thread_count;
 };
 
-static struct Queue *queue_of(Pool *pool, const Entry *entry) {
-    return &pool->queues[entry->request.urgent ? URGENT : ORDINARY];
+static bool is_over(const Pool *pool) {
+    return pool->schedule.stopping && pool->schedule.entry_count == 0;
 }
 
-/* Entries are opened in order, so none after a waiting, unopened one has started. */
-static bool is_unopened(const Entry *entry) {
-    return !entry->busy && !entry->open;
+static bool wants_reclaim(const Pool *pool) {
+    return pool->reclaim && pool->may_reclaim && pool->schedule.lacks_memory;
 }
 
-static void interrupt_from(Entry *first) {
-    for (Entry *e = first; e && !is_unopened(e); e = TAILQ_NEXT(e, link))
-        if (e->busy) atomic_store(&e->turn.interrupt, true);
-}
-
-static void interrupt_all(const struct Queue *queue) {
-    interrupt_from(TAILQ_FIRST(queue));
-}
-
-/* Ordinary jobs leave a tenth for predictions, unless one needs it all for itself. */
-static bool has_room(int64_t wanted, int64_t used, int64_t limit, bool urgent) {
-    return used == 0 || wanted <= (urgent ? limit : limit - limit / 10) - used;
-}
-
-static bool memory_is_free(const Pool *pool, const Entry *e) {
-    bool urgent = e->request.urgent;
-    return has_room(e->needs.host_bytes, pool->used_bytes, pool->memory_limit, urgent) &&
-           has_room(e->needs.device_bytes, e->seat->used_bytes, e->seat->device->memory_bytes,
-                    urgent);
-}
-
-static void set_admitted(Pool *pool, Entry *entry, bool admitted) {
-    if (entry->admitted == admitted) return;
-    entry->admitted = admitted;
-    pool->used_bytes += admitted ? entry->needs.host_bytes : -entry->needs.host_bytes;
-    entry->seat->used_bytes += admitted ? entry->needs.device_bytes : -entry->needs.device_bytes;
-}
-
-static int cores_wanted(const Entry *entry) {
-    return entry->open ? entry->needs.threads : 1;
-}
-
-/* The queue's first entry that only lacks a worker, and perhaps cores. No ordinary entry starts
- * ahead of one that waits for memory, and an urgent one only of a few, since each keeps its model
- * open. Entries that hold their memory always go on, or it would never come free. */
-static Entry *next_in(const Pool *pool, const struct Queue *queue) {
-    int ahead = 0;
-    for (Entry *e = TAILQ_FIRST(queue); e; e = TAILQ_NEXT(e, link)) {
-        bool blocked = ahead > (e->request.urgent ? PASSABLE_URGENT_JOBS : 0);
-        if (is_unopened(e)) return blocked ? NULL : e;
-        if (e->wake_time > 0) continue;
-        if (!e->busy && (e->admitted || (!blocked && memory_is_free(pool, e)))) return e;
-        ahead += !e->admitted;
+static void decide(Pool *pool) {
+    const double time = schedule_decide(&pool->schedule, clock_seconds());
+    if (time < pool->decision_time || is_over(pool)) {
+        pool->decision_time = time;
+        pthread_cond_signal(&pool->has_time);
     }
-    return NULL;
+    if (is_over(pool)) pthread_cond_broadcast(&pool->has_work);
 }
 
-static Entry *next_to_run(Pool *pool) {
-    for (int q = URGENT; q <= ORDINARY; q++) {
-        Entry *entry = next_in(pool, &pool->queues[q]);
-        if (!entry) continue;
-        if (cores_wanted(entry) <= pool->free_cores) return entry;
-        interrupt_from(q == URGENT ? TAILQ_FIRST(&pool->queues[ORDINARY]) : entry);
-        return NULL;
-    }
-    return NULL;
+/* Wakes one worker if there is work, and that one wakes the next. */
+static void call_worker(Pool *pool) {
+    const Schedule *s = &pool->schedule;
+    if (!TAILQ_EMPTY(&s->granted) || !TAILQ_EMPTY(&s->chores) || wants_reclaim(pool))
+        pthread_cond_signal(&pool->has_work);
+}
+
+static void decide_and_unlock(Pool *pool) {
+    decide(pool);
+    call_worker(pool);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+/* Duties. Each is called with the lock, and lets go of it meanwhile. */
+
+static void let_go(Pool *pool) {
+    call_worker(pool);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+static Status stopped_outcome(const Entry *entry) {
+    return entry->cancelled ? status_new(STATUS_CANCELLED, "the job was cancelled")
+                            : status_new(STATUS_UNAVAILABLE, "the server is stopping");
+}
+
+static void close_entry(Pool *pool, Entry *entry, Status outcome) {
+    let_go(pool);
+    entry->request.task->close(entry->request.context, outcome);
+    pthread_mutex_lock(&pool->lock);
+    schedule_remove(&pool->schedule, entry);
+    free(entry);
 }
 
 static Status check_fits(int64_t wanted, int64_t limit, const char *where) {
@@ -137,60 +90,59 @@ static Status check_fits(int64_t wanted, int64_t limit, const char *where) {
                       wanted, where, limit);
 }
 
-static Status open_task(Pool *pool, const Entry *entry, JobNeeds *needs) {
+static Status open_entry(Pool *pool, Entry *entry) {
     Status status = OK;
+    const Schedule *s = &pool->schedule;
     Device *device = entry->seat->device;
-    JobNeeds budget = {pool->cores, pool->memory_limit / 2,
-                       device->memory_bytes - device->memory_bytes / 10};
-    const Site site = {device, pool->cache, budget};
-    TRY(entry->request.task->open(entry->request.context, &site, needs));
-    TRY(check_fits(needs->host_bytes, pool->memory_limit, "host"));
-    TRY(check_fits(needs->device_bytes, device->memory_bytes, device->name));
+    JobNeeds needs = {0};
+    const Site site = {
+        .device = device,
+        .cache = pool->cache,
+        .budget = {.threads = s->cores,
+                   .host_bytes = s->memory.limit / 2,
+                   .device_bytes = device->memory_bytes - device->memory_bytes / 10},
+        .yield_interval = pool->yield_interval,
+    };
+    let_go(pool);
+    TRY(entry->request.task->open(entry->request.context, &site, &needs));
+    TRY(check_fits(needs.host_bytes, s->memory.limit, "host"));
+    TRY(check_fits(needs.device_bytes, device->memory_bytes, device->name));
+    if (needs.threads > s->cores)
+        TRY(status_new(STATUS_RESOURCE_EXHAUSTED, "the job needs %d cores, and the server has %d",
+                       needs.threads, s->cores));
 done:
+    pthread_mutex_lock(&pool->lock);
+    entry->open = true;
+    entry->needs = needs;
+    if (needs.threads < 1) entry->needs.threads = 1;
     return status;
 }
 
-static Seat *emptiest_seat(Pool *pool) {
-    Seat *best = pool->seats;
-    for (Seat *seat = pool->seats; seat < pool->seats + pool->seat_count; seat++)
-        if (seat->jobs < best->jobs) best = seat;
-    return best;
-}
-
-static Status stopped_outcome(const Entry *entry) {
-    return entry->cancelled ? status_new(STATUS_CANCELLED, "the job was cancelled")
-                            : status_new(STATUS_UNAVAILABLE, "the server is stopping");
-}
-
-/* The entry is in no queue. Lets go of the lock meanwhile. */
-static void close_entry(Pool *pool, Entry *entry, Status outcome) {
-    pthread_cond_broadcast(&pool->changed);
-    pthread_mutex_unlock(&pool->lock);
-    entry->request.task->close(entry->request.context, outcome);
+static Status advance_entry(Pool *pool, Entry *entry) {
+    let_go(pool);
+    Status status = entry->request.task->advance(entry->request.context, &entry->turn);
     pthread_mutex_lock(&pool->lock);
-    set_admitted(pool, entry, false);
-    if (entry->seat) entry->seat->jobs--;
-    free(entry);
+    return status;
 }
 
-static void move_to_ending(Pool *pool, Entry *entry) {
-    TAILQ_REMOVE(queue_of(pool, entry), entry, link);
-    TAILQ_INSERT_TAIL(&pool->queues[ENDING], entry, link);
+static Status shelve_entry(Pool *pool, Entry *entry) {
+    let_go(pool);
+    const bool shelved = entry->request.task->shelve(entry->request.context);
+    pthread_mutex_lock(&pool->lock);
+    entry->open = !shelved;
+    if (shelved) entry->turn.mid_step = false;
+    return OK;
 }
 
-static void stop(Pool *pool) {
-    pool->stopping = true;
-    for (int q = URGENT; q <= ORDINARY; q++) {
-        interrupt_all(&pool->queues[q]);
-        for (Entry *entry = TAILQ_FIRST(&pool->queues[q]), *next; entry; entry = next) {
-            next = TAILQ_NEXT(entry, link);
-            if (!entry->busy) move_to_ending(pool, entry);
-        }
-    }
-    pthread_cond_broadcast(&pool->changed);
+static Status tell_entry(Pool *pool, Entry *entry) {
+    const PoolReason reason = schedule_explain(&pool->schedule, entry);
+    let_go(pool);
+    entry->request.task->tell(entry->request.context, entry->news, reason.text);
+    pthread_mutex_lock(&pool->lock);
+    return OK;
 }
 
-/* After a sticky error every job on the device fails. Only the first to notice is blamed. */
+/* After a sticky error every task on the device fails. Only the first to notice is blamed. */
 static Status judge_failure(Pool *pool, const Entry *entry, Status failure) {
     Device *device = entry->seat->device;
     Status health = device->ops->health ? device->ops->health(device) : OK;
@@ -198,97 +150,83 @@ static Status judge_failure(Pool *pool, const Entry *entry, Status failure) {
     status_free(health);
     if (!entry->seat->lost) {
         entry->seat->lost = true;
-        stop(pool);
+        schedule_stop(&pool->schedule, clock_seconds());
         return failure;
     }
     status_free(failure);
     return stopped_outcome(entry);
 }
 
-/* Lets go of the lock meanwhile. */
-static void run_stage(Pool *pool, Entry *entry) {
-    int cores = cores_wanted(entry);
-    JobNeeds needs = entry->needs;
-    if (entry->open) {
-        set_admitted(pool, entry, true);
-    } else {
-        entry->seat = emptiest_seat(pool);
-        entry->seat->jobs++;
+static void do_duty(Pool *pool, Entry *entry) {
+    static Status (*const duties[])(Pool *pool, Entry *entry) = {
+        [DUTY_OPEN] = open_entry,
+        [DUTY_ADVANCE] = advance_entry,
+        [DUTY_SHELVE] = shelve_entry,
+        [DUTY_TELL] = tell_entry,
+    };
+    if (entry->duty == DUTY_CLOSE) {
+        close_entry(pool, entry,
+                    entry->crowded_out
+                        ? status_new(STATUS_RESOURCE_EXHAUSTED, "the job cannot run: %s",
+                                     schedule_explain(&pool->schedule, entry).text)
+                        : stopped_outcome(entry));
+        return;
     }
-    entry->busy = true;
-    entry->woken = false;
-    entry->turn = (Turn){0};
-    pool->free_cores -= cores;
-    pthread_cond_signal(&pool->changed); /* the next entry may fit beside this one */
-    pthread_mutex_unlock(&pool->lock);
-
-    Status status = entry->open ? entry->request.task->advance(entry->request.context, &entry->turn)
-                                : open_task(pool, entry, &needs);
-
-    pthread_mutex_lock(&pool->lock);
-    pool->free_cores += cores;
-    pool->may_reclaim = pool->reclaim;
-    const bool finished = entry->turn.finished;
-    entry->open = true;
-    entry->needs = needs;
+    Status status = duties[entry->duty](pool, entry);
     if (status) status = judge_failure(pool, entry, status);
-    if (!status && !finished && (entry->cancelled || pool->stopping))
-        status = stopped_outcome(entry);
-    entry->busy = false;
-    if (!status && !entry->woken && entry->turn.wait > 0)
-        entry->wake_time = clock_seconds() + entry->turn.wait;
-    if (!status && !finished) return;
-    TAILQ_REMOVE(queue_of(pool, entry), entry, link);
+    const bool ends = status || entry->turn.finished;
+    schedule_return(&pool->schedule, entry, ends, clock_seconds());
+    if (!ends) return;
+    decide(pool); /* others take the cores while it closes */
     close_entry(pool, entry, status);
 }
 
-/* Ends the waits that are over, and gives the time at which the next one is, or 0. */
-static double end_waits(Pool *pool) {
-    const double now = clock_seconds();
-    double next = 0;
-    for (int q = URGENT; q <= ORDINARY; q++) {
-        for (Entry *e = TAILQ_FIRST(&pool->queues[q]); e && !is_unopened(e);
-             e = TAILQ_NEXT(e, link)) {
-            if (e->wake_time <= now) e->wake_time = 0;
-            if (e->wake_time > 0 && (next == 0 || e->wake_time < next)) next = e->wake_time;
-        }
-    }
-    return isinf(next) ? 0 : next;
+static void reclaim(Pool *pool) {
+    pool->may_reclaim = false;
+    let_go(pool);
+    const bool gave = pool->reclaim(pool->reclaim_context);
+    pthread_mutex_lock(&pool->lock);
+    pool->may_reclaim = pool->may_reclaim || gave;
 }
 
-static bool lacks_memory(const Pool *pool) {
-    for (int q = URGENT; q <= ORDINARY; q++)
-        for (Entry *e = TAILQ_FIRST(&pool->queues[q]); e && !is_unopened(e);
-             e = TAILQ_NEXT(e, link))
-            if (!e->busy && !e->admitted && !memory_is_free(pool, e)) return true;
-    return false;
-}
+/* Threads */
 
 static void *work(void *argument) {
     Pool *pool = argument;
+    Schedule *s = &pool->schedule;
     pthread_mutex_lock(&pool->lock);
-    for (;;) {
-        const double wake_time = end_waits(pool);
-        Entry *entry = TAILQ_FIRST(&pool->queues[ENDING]);
+    while (!is_over(pool)) {
+        struct Queue *queue = TAILQ_EMPTY(&s->granted) ? &s->chores : &s->granted;
+        Entry *entry = TAILQ_FIRST(queue);
         if (entry) {
-            TAILQ_REMOVE(&pool->queues[ENDING], entry, link);
-            close_entry(pool, entry, stopped_outcome(entry));
-        } else if (pool->stopping) {
-            break;
-        } else if (pool->may_reclaim && lacks_memory(pool)) {
-            pool->may_reclaim = false;
-            pthread_mutex_unlock(&pool->lock);
-            const bool gave = pool->reclaim(pool->reclaim_context);
-            pthread_mutex_lock(&pool->lock);
-            pool->may_reclaim |= gave;
-        } else if ((entry = next_to_run(pool))) {
-            run_stage(pool, entry);
-        } else if (wake_time > 0) {
-            const struct timespec time = {(time_t)wake_time, (long)(fmod(wake_time, 1) * 1e9)};
-            pthread_cond_timedwait(&pool->changed, &pool->lock, &time);
+            TAILQ_REMOVE(queue, entry, duty_link);
+            do_duty(pool, entry);
+            pool->may_reclaim = true;
+        } else if (wants_reclaim(pool)) {
+            reclaim(pool);
         } else {
-            pthread_cond_wait(&pool->changed, &pool->lock);
+            pthread_cond_wait(&pool->has_work, &pool->lock);
+            continue;
         }
+        decide(pool);
+    }
+    pthread_mutex_unlock(&pool->lock);
+    return NULL;
+}
+
+static void *keep_time(void *argument) {
+    Pool *pool = argument;
+    pthread_mutex_lock(&pool->lock);
+    while (!is_over(pool)) {
+        const double now = clock_seconds(), time = fmin(pool->decision_time, now + 1e6);
+        const struct timespec until = {(time_t)time, (long)(fmod(time, 1) * 1e9)};
+        if (now < time) {
+            pthread_cond_timedwait(&pool->has_time, &pool->lock, &until);
+            continue;
+        }
+        pool->decision_time = INFINITY;
+        decide(pool);
+        call_worker(pool);
     }
     pthread_mutex_unlock(&pool->lock);
     return NULL;
@@ -298,24 +236,33 @@ Status pool_create(const PoolOptions *options, Pool **pool) {
     Status status = OK;
     Pool *p = calloc(1, sizeof *p);
     TRY(allocated(p));
-    *p = (Pool){.lock = PTHREAD_MUTEX_INITIALIZER};
+    *p = (Pool){.lock = PTHREAD_MUTEX_INITIALIZER,
+                .has_work = PTHREAD_COND_INITIALIZER,
+                .decision_time = INFINITY,
+                .yield_interval = options->yield_interval};
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&p->changed, &monotonic);
+    pthread_cond_init(&p->has_time, &monotonic);
     pthread_condattr_destroy(&monotonic);
-    for (int q = 0; q < QUEUE_COUNT; q++) TAILQ_INIT(&p->queues[q]);
-    p->cores = p->free_cores = options->cores ? options->cores : machine_cores("");
-    p->memory_limit = options->memory_limit ? options->memory_limit : pool_default_memory();
-    int workers = options->workers ? options->workers : p->cores;
-    TRY(allocated(p->workers = calloc((size_t)workers, sizeof *p->workers)));
-    TRY(allocated(p->seats = calloc((size_t)options->device_count, sizeof *p->seats)));
-    for (; p->seat_count < options->device_count; p->seat_count++)
-        p->seats[p->seat_count].device = options->devices[p->seat_count];
+
+    Schedule *s = &p->schedule;
+    s->cores = options->cores ? options->cores : machine_cores("");
+    s->workers = options->workers ? options->workers : s->cores;
+    s->memory.limit = options->memory_limit ? options->memory_limit : pool_default_memory();
+    schedule_init(s);
+    TRY(allocated(s->seats = calloc((size_t)options->device_count, sizeof *s->seats)));
+    for (; s->seat_count < options->device_count; s->seat_count++) {
+        Device *device = options->devices[s->seat_count];
+        s->seats[s->seat_count] = (Seat){.device = device, .memory.limit = device->memory_bytes};
+    }
     TRY(plan_cache_create(CACHED_PLANS, &p->cache));
-    for (; p->worker_count < workers; p->worker_count++)
-        if (pthread_create(&p->workers[p->worker_count], NULL, work, p) != 0)
-            TRY(status_new(STATUS_RESOURCE_EXHAUSTED, "cannot start %d workers", workers));
+
+    const int threads = 1 + s->workers + SPARE_THREADS;
+    TRY(allocated(p->threads = calloc((size_t)threads, sizeof *p->threads)));
+    for (int i = 0; i < threads; p->thread_count = ++i)
+        if (pthread_create(&p->threads[i], NULL, i ? work : keep_time, p) != 0)
+            TRY(status_new(STATUS_RESOURCE_EXHAUSTED, "cannot start %d workers", s->workers));
     *pool = p;
     p = NULL;
 done:
@@ -326,107 +273,130 @@ done:
 void pool_destroy(Pool *pool) {
     if (!pool) return;
     pthread_mutex_lock(&pool->lock);
-    stop(pool);
-    pthread_mutex_unlock(&pool->lock);
-    for (int i = 0; i < pool->worker_count; i++) pthread_join(pool->workers[i], NULL);
+    schedule_stop(&pool->schedule, clock_seconds());
+    decide_and_unlock(pool);
+    for (int i = 0; i < pool->thread_count; i++) pthread_join(pool->threads[i], NULL);
     plan_cache_destroy(pool->cache);
-    free(pool->seats);
-    free(pool->workers);
+    schedule_clear(&pool->schedule);
+    free(pool->schedule.seats);
+    free(pool->threads);
     free(pool);
 }
 
-/* Whether there is a worker for everything that should not wait, beside the jobs that run. */
-static bool has_spare_worker(const Pool *pool) {
-    int wanted = 0;
-    for (int q = 0; q < QUEUE_COUNT; q++) {
-        for (Entry *e = TAILQ_FIRST(&pool->queues[q]); e; e = TAILQ_NEXT(e, link)) {
-            if (q == ORDINARY && is_unopened(e)) break;
-            wanted += q != ORDINARY ? e->wake_time == 0 : e->busy || e->woken;
-            if (wanted > pool->worker_count) return false;
-        }
-    }
-    return true;
-}
-
-static void call_a_worker(Pool *pool) {
-    if (!has_spare_worker(pool)) interrupt_all(&pool->queues[ORDINARY]);
-    pthread_cond_signal(&pool->changed);
-}
+/* Requests */
 
 Status pool_submit(Pool *pool, const PoolRequest *request, uint64_t *ticket) {
     Entry *entry = calloc(1, sizeof *entry);
     if (!entry) return status_out_of_memory();
+    entry->request = *request;
     pthread_mutex_lock(&pool->lock);
-    Status status = pool->stopping ? stopped_outcome(entry) : OK;
-    if (status) {
-        free(entry);
-    } else {
-        entry->request = *request;
-        *ticket = entry->ticket = ++pool->last_ticket;
-        TAILQ_INSERT_TAIL(queue_of(pool, entry), entry, link);
-        if (request->urgent)
-            call_a_worker(pool);
-        else
-            pthread_cond_signal(&pool->changed);
-    }
-    pthread_mutex_unlock(&pool->lock);
+    *ticket = entry->ticket = ++pool->last_ticket;
+    Status status = pool->schedule.stopping ? stopped_outcome(entry)
+                                            : schedule_add(&pool->schedule, entry, clock_seconds());
+    if (status) free(entry);
+    pool->may_reclaim = true;
+    decide_and_unlock(pool);
     return status;
-}
-
-static Entry *find_entry(const Pool *pool, uint64_t ticket) {
-    for (int q = URGENT; q <= ORDINARY; q++)
-        for (Entry *e = TAILQ_FIRST(&pool->queues[q]); e; e = TAILQ_NEXT(e, link))
-            if (e->ticket == ticket) return e;
-    return NULL;
 }
 
 void pool_cancel(Pool *pool, uint64_t ticket) {
     pthread_mutex_lock(&pool->lock);
-    Entry *entry = find_entry(pool, ticket);
-    if (entry) {
+    Entry *entry = schedule_find(&pool->schedule, ticket);
+    if (entry && !entry->cancelled) {
         entry->cancelled = true;
-        atomic_store(&entry->turn.interrupt, true);
+        schedule_note_wish(&pool->schedule, entry, clock_seconds());
     }
-    if (entry && !entry->busy) {
-        move_to_ending(pool, entry);
-        call_a_worker(pool);
+    decide_and_unlock(pool);
+}
+
+void pool_set_paused(Pool *pool, uint64_t ticket, bool paused) {
+    pthread_mutex_lock(&pool->lock);
+    Entry *entry = schedule_find(&pool->schedule, ticket);
+    if (entry && !entry->cancelled && entry->paused != paused) {
+        entry->paused = paused;
+        schedule_note_wish(&pool->schedule, entry, clock_seconds());
     }
-    pthread_mutex_unlock(&pool->lock);
+    decide_and_unlock(pool);
 }
 
 void pool_wake(Pool *pool, uint64_t ticket) {
     pthread_mutex_lock(&pool->lock);
-    Entry *entry = find_entry(pool, ticket);
-    if (entry) entry->woken = true;
-    if (entry && entry->wake_time > 0) {
+    Entry *entry = schedule_find(&pool->schedule, ticket);
+    if (entry) {
+        entry->woken = true;
         entry->wake_time = 0;
-        call_a_worker(pool);
     }
-    pthread_mutex_unlock(&pool->lock);
+    decide_and_unlock(pool);
 }
 
-void pool_hold(Pool *pool, const Device *device, int64_t host_bytes, int64_t device_bytes) {
+PoolReason pool_explain(Pool *pool, uint64_t ticket) {
     pthread_mutex_lock(&pool->lock);
-    pool->used_bytes += host_bytes;
-    for (Seat *seat = pool->seats; seat < pool->seats + pool->seat_count; seat++)
-        if (seat->device == device) seat->used_bytes += device_bytes;
-    pthread_cond_signal(&pool->changed);
+    const Entry *entry = schedule_find(&pool->schedule, ticket);
+    const PoolReason reason = entry ? schedule_explain(&pool->schedule, entry) : (PoolReason){""};
     pthread_mutex_unlock(&pool->lock);
+    return reason;
 }
 
-void pool_set_reclaim(Pool *pool, bool (*reclaim)(void *context), void *context) {
+static bool can_take(const Account *account, int64_t bytes) {
+    return bytes <= 0 || bytes <= account->limit - account->used;
+}
+
+static void hold(Account *account, int64_t bytes) {
+    account->used += bytes;
+    account->held += bytes;
+}
+
+bool pool_hold(Pool *pool, const Device *device, int64_t host_bytes, int64_t device_bytes) {
+    Schedule *s = &pool->schedule;
+    Seat *seat = s->seats;
+    while (seat->device != device && seat + 1 < s->seats + s->seat_count) seat++;
     pthread_mutex_lock(&pool->lock);
-    pool->reclaim = reclaim;
+    const bool fits = can_take(&s->memory, host_bytes) && can_take(&seat->memory, device_bytes);
+    if (fits) hold(&s->memory, host_bytes);
+    if (fits) hold(&seat->memory, device_bytes);
+    decide_and_unlock(pool);
+    return fits;
+}
+
+Status pool_borrow(Pool *pool, int64_t host_bytes) {
+    Account *memory = &pool->schedule.memory;
+    Status status = OK;
+    pthread_mutex_lock(&pool->lock);
+    if (memory->used == memory->held || can_take(memory, host_bytes))
+        memory->used += host_bytes;
+    else
+        status = status_new(STATUS_RESOURCE_EXHAUSTED,
+                            "it takes %" PRId64 " bytes of memory, and jobs hold %" PRId64
+                            " of %" PRId64 " (--memory-limit)",
+                            host_bytes, memory->used, memory->limit);
+    pthread_mutex_unlock(&pool->lock);
+    return status;
+}
+
+void pool_repay(Pool *pool, int64_t host_bytes) {
+    pthread_mutex_lock(&pool->lock);
+    pool->schedule.memory.used -= host_bytes;
+    decide_and_unlock(pool);
+}
+
+void pool_set_reclaim(Pool *pool, bool (*reclaimer)(void *context), void *context) {
+    pthread_mutex_lock(&pool->lock);
+    pool->reclaim = reclaimer;
     pool->reclaim_context = context;
     pthread_mutex_unlock(&pool->lock);
 }
 
 PoolStats pool_stats(Pool *pool) {
+    const Schedule *s = &pool->schedule;
+    PoolStats stats = {.compiles = plan_cache_compiles(pool->cache)};
     pthread_mutex_lock(&pool->lock);
-    const int64_t used = pool->used_bytes;
+    stats.cores = s->cores;
+    stats.cores_used = s->cores - s->free_cores;
+    stats.workers = s->workers;
+    stats.memory_limit = s->memory.limit;
+    stats.memory_used = s->memory.used;
     pthread_mutex_unlock(&pool->lock);
-    return (PoolStats){pool->cores, pool->worker_count, pool->memory_limit, used,
-                       plan_cache_compiles(pool->cache)};
+    return stats;
 }
 
 int64_t pool_default_memory(void) {

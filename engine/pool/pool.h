@@ -1,8 +1,9 @@
-/* Runs jobs on worker threads, and owns the cores and the memory that they use.
+/* Runs tasks on worker threads, and owns the cores and the memory that they use.
  *
- * Jobs start in order, each when all its threads and all its memory are free. An urgent job takes
- * the cores of others, which go on where they were once it is done. A job that waits for an answer
- * keeps only its memory, and then takes its cores back from later jobs. Any thread may call. */
+ * A task runs only with all its threads and all its memory. Urgent tasks take the cores of others,
+ * which go on where they were afterwards. The others take turns; schedule.c says in which order. A
+ * task that waits or is paused holds no worker and no core. Any thread may call, and only
+ * `pool_destroy` waits. */
 #ifndef ENGINE_POOL_POOL_H
 #define ENGINE_POOL_POOL_H
 
@@ -13,10 +14,17 @@ typedef struct Pool Pool;
 typedef struct {
     Device *const *devices; /* the CPU, or GPUs; they outlive the pool */
     int device_count;
-    int workers;          /* jobs that can run at once; 0 for one to each core */
-    int cores;            /* 0 for what the affinity mask and the cgroup allow */
-    int64_t memory_limit; /* on the host, for all jobs together; 0 for `pool_default_memory` */
+    int workers;           /* tasks that can run at once; 0 for one to each core */
+    int cores;             /* 0 for what the affinity mask and the cgroup allow */
+    int64_t memory_limit;  /* on the host, for all tasks together; 0 for `pool_default_memory` */
+    double yield_interval; /* the longest that a job may go without yielding; 0 for no limit */
 } PoolOptions;
+
+typedef enum {
+    NEWS_DELAYED, /* it has waited a second and has not started; told once */
+    NEWS_PAUSED,
+    NEWS_RESUMED,
+} PoolNews;
 
 /* A kind of work: a fit, a prediction, a model that serves. Workers call these one at a time, with
  * no lock held, and they may wait for the disk. */
@@ -29,6 +37,13 @@ typedef struct {
      * after `pool_cancel`, or UNAVAILABLE if the pool or the device stopped before the task's end
      * through no fault of the task. Its memory counts as free afterwards. */
     void (*close)(void *context, Status outcome);
+
+    /* The rest may be NULL. */
+    /* The task is paused, or its memory is not free. Tells whether it has let go of what it holds,
+     * in which case it is opened again later. */
+    bool (*shelve)(void *context);
+    /* `reason` is as from `pool_explain`. */
+    void (*tell)(void *context, PoolNews news, const char *reason);
 } PoolTask;
 
 /* A task that waits in the queue is only this, so a long queue is cheap. */
@@ -36,32 +51,50 @@ typedef struct {
     const PoolTask *task;
     void *context;
     bool urgent;
+    const char *owner;    /* whose share of the cores it uses, unless it is urgent; NULL is "" */
+    int priority;         /* among its owner's tasks; the highest runs first */
+    bool paused;          /* from the start, as it knows */
+    int64_t open_bytes;   /* of host memory, that `open` takes for a while */
+    const Device *device; /* NULL for the one with the fewest tasks */
 } PoolRequest;
 
 MUST_CHECK Status pool_create(const PoolOptions *options, Pool **pool);
-/* Stops and closes every job, and waits for the workers. */
+/* Stops and closes every task, and waits for the workers. */
 void pool_destroy(Pool *pool);
 
-/* Never waits. `ticket` is set before a worker sees the request. After a failure, nothing of the
- * request is called. */
+/* `ticket` is set before a worker sees the request. After a failure, nothing of the request is
+ * called. */
 MUST_CHECK Status pool_submit(Pool *pool, const PoolRequest *request, uint64_t *ticket);
-/* Never waits, and does nothing for a job that has ended. */
-void pool_cancel(Pool *pool, uint64_t ticket);
 
-/* Likewise. Ends the task's wait, or the one that its present turn leads to; see `Turn`. */
+/* These do nothing for a task that has ended. One that is stopped in the middle of a step gets half
+ * a second to finish it. */
+void pool_cancel(Pool *pool, uint64_t ticket);
+void pool_set_paused(Pool *pool, uint64_t ticket, bool paused);
+/* Ends the task's wait, or the one that its present turn leads to; see `Turn`. */
 void pool_wake(Pool *pool, uint64_t ticket);
 
-/* Counts memory that is kept outside any task, whether or not there is room. Negative sizes give it
- * back. Never waits. */
-void pool_hold(Pool *pool, const Device *device, int64_t host_bytes, int64_t device_bytes);
-/* While a task lacks memory and some is held, a worker calls `reclaim`, with no lock. It gives back
- * something that is not in use, and tells whether it could. For before the first `pool_hold`. */
+typedef struct {
+    char text[160];
+} PoolReason;
+/* Why the task is not running, as a clause for its user; "" if it is. */
+PoolReason pool_explain(Pool *pool, uint64_t ticket);
+
+/* Counts memory that is kept outside any task, if there is room. Negative sizes give it back. A
+ * task that can never fit beside it fails. */
+bool pool_hold(Pool *pool, const Device *device, int64_t host_bytes, int64_t device_bytes);
+/* Counts host memory that is used for a moment. RESOURCE_EXHAUSTED if tasks leave no room. */
+MUST_CHECK Status pool_borrow(Pool *pool, int64_t host_bytes);
+void pool_repay(Pool *pool, int64_t host_bytes);
+/* While a task lacks memory, a worker calls `reclaim`, with no lock. It gives back something that
+ * is held and not in use, and tells whether it could. */
 void pool_set_reclaim(Pool *pool, bool (*reclaim)(void *context), void *context);
 
 typedef struct {
     int cores, workers;
-    int64_t memory_limit, memory_used;
+    int64_t memory_limit;
     int64_t compiles; /* plans compiled since the start */
+    int64_t memory_used;
+    int cores_used;
 } PoolStats;
 PoolStats pool_stats(Pool *pool);
 

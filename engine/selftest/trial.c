@@ -76,8 +76,10 @@ Status trial_run(const Trial *trial, Device *device, TrialResult *result) {
     TRY(plan_cache_create(1, &cache));
     TRY(make_model(trial, &arena, &model));
     TRY(job_create(&options, model, &data, NULL, &listener, &job));
-    const JobNeeds budget = {1, INT64_MAX, trial->streams ? 0 : device->memory_bytes};
-    TRY(job_compile(job, &(Site){device, cache, budget}, &needs));
+    const JobNeeds budget = {.threads = 1,
+                             .host_bytes = INT64_MAX,
+                             .device_bytes = trial->streams ? 0 : device->memory_bytes};
+    TRY(job_compile(job, &(Site){device, cache, .budget = budget}, &needs));
     TRY(job_advance(job, &turn));
     TRY(job_export(job, &result->trained));
 done:

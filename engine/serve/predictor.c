@@ -105,7 +105,7 @@ static Status load_weights(Predictor *p, const StateTable *like) {
     TRY(device->ops->stream_create(device, 1, &p->stream));
     TRY(device->ops->enter(p->stream));
     status = instance_create(p->stream, &p->state, 0, &p->weights);
-    if (!status) status = instance_load(p->weights, p->model, 0);
+    if (!status) status = instance_load(p->weights, p->model, 0, NULL, &(bool){false});
     device->ops->leave(p->stream);
     p->stateful = stateful_has_state(&p->state);
 done:

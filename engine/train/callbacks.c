@@ -488,6 +488,14 @@ int64_t callbacks_batches_left(const Callbacks *all) {
     return left;
 }
 
+bool callbacks_see_executions(const Callbacks *all, const Device *device) {
+    for (const Callback *c = all->list; c < all->list + all->count; c++)
+        if (c->wants_batches ||
+            (c->kind->hooks[HOOK_BATCH_END] == terminate_on_nan && !device->is_host))
+            return true;
+    return false;
+}
+
 bool callbacks_stop(const Callbacks *all) {
     return all->stop;
 }

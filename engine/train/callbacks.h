@@ -28,6 +28,8 @@ MUST_CHECK Status callbacks_bind(Callbacks *all, Instance *instance, const Devic
 
 /* The most batches that may run before the next HOOK_BATCH_END. */
 int64_t callbacks_batches_left(const Callbacks *all);
+/* Whether one of them can tell where executions end, which must then not depend on the clock. */
+bool callbacks_see_executions(const Callbacks *all, const Device *device);
 /* Keras's `stop_training`. */
 bool callbacks_stop(const Callbacks *all);
 

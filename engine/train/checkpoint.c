@@ -204,3 +204,14 @@ Status checkpoint_load_rest(Job *job) {
                    job->progress.epoch + 1, pass->batch - pass->first, job->progress.batches);
     return status_context(transfer_finish(&t), "the checkpoint");
 }
+
+static Status read_stored(void *checkpoint, const Variable *variable, void *values) {
+    Transfer t = {TRANSFER_CHECK, .checkpoint = checkpoint, .prefix = "variables/"};
+    const void *stored = transfer_sized(&t, variable->name, NULL, variable_bytes(variable));
+    if (stored) memcpy(values, stored, (size_t)variable_bytes(variable));
+    return transfer_finish(&t);
+}
+
+Status checkpoint_export(Job *job, Archive **archive) {
+    return model_export(job->model, &job->state, read_stored, job->checkpoint, archive);
+}

@@ -19,6 +19,9 @@ MUST_CHECK Status job_resume(Job *job, Checkpoint *checkpoint);
 /* Between two advances: finishes the step, and calls the listener's `save` if the job has begun. */
 MUST_CHECK Status job_suspend(Job *job);
 
+/* For `job_export`, while the job has a checkpoint that it has not loaded in full. */
+MUST_CHECK Status checkpoint_export(Job *job, Archive **archive);
+
 /* For loop.c, which has entered the stream. */
 
 /* Calls the listener's `save` if it is time, and the job stands between two steps. */

@@ -14,6 +14,11 @@ struct Instance {
     char *staging;             /* on the host: the reports as read, as reset, then the cursors */
     const Routine *set_up_for; /* whose set-up the work space holds */
     bool within_step, insists;
+
+    /* During `instance_load`: */
+    int loaded; /* variables */
+    void *values;
+    Filling filling;
 };
 
 /* Launches that a device which records has made into one. */
@@ -76,6 +81,8 @@ void instance_destroy(Instance *instance) {
     instance->ops->release(device, MEMORY_DEVICE, instance->reports);
     instance->ops->release(device, MEMORY_DEVICE, instance->work);
     instance->ops->release(device, MEMORY_STAGING, instance->staging);
+    free(instance->values);
+    filling_clear(&instance->filling);
     free(instance);
 }
 
@@ -98,22 +105,27 @@ Status instance_read(Instance *in, const Variable *variable, void *values) {
                                            variable_bytes(variable)));
 }
 
-Status instance_load(Instance *in, Model *model, uint64_t seed) {
+Status instance_load(Instance *in, Model *model, uint64_t seed, const atomic_bool *interrupt,
+                     bool *loaded) {
     Status status = OK;
     int64_t largest = 1;
     for (int i = 0; i < in->table->count; i++)
         largest = max_i64(largest, variable_bytes(in->table->variables[i]));
-    void *values = malloc((size_t)largest);
-    TRY(allocated(values));
-    for (int i = 0; i < in->table->count; i++) {
-        const Variable *variable = in->table->variables[i];
+    if (!in->values) TRY(allocated(in->values = malloc((size_t)largest)));
+    in->filling.interrupt = interrupt;
+    *loaded = false;
+    for (; in->loaded < in->table->count; in->loaded++) {
+        const Variable *variable = in->table->variables[in->loaded];
         if (variable->role != ROLE_WEIGHT && variable->role != ROLE_OPTIMIZER) continue;
-        TRY(model_load_variable(model, variable, seed, values));
-        TRY(instance_write(in, variable, values));
+        TRY(model_load_variable(model, variable, seed, in->values, &in->filling));
+        if (in->filling.done) return OK;
+        TRY(instance_write(in, variable, in->values));
     }
     model_drop_weights(model);
+    free(in->values);
+    in->values = NULL;
+    *loaded = true;
 done:
-    free(values);
     return status;
 }
 

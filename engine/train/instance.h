@@ -28,8 +28,10 @@ void instance_destroy(Instance *instance);
 MUST_CHECK Status instance_write(Instance *instance, const Variable *variable, const void *values);
 MUST_CHECK Status instance_read(Instance *instance, const Variable *variable, void *values);
 
-/* Writes the first values of weights and optimizer variables, and drops the model's own copy. */
-MUST_CHECK Status instance_load(Instance *instance, Model *model, uint64_t seed);
+/* Writes the first values of weights and optimizer variables, and drops the model's own copy. If
+ * `interrupt`, which may be NULL, stops an initializer, the next call goes on from there. */
+MUST_CHECK Status instance_load(Instance *instance, Model *model, uint64_t seed,
+                                const atomic_bool *interrupt, bool *loaded);
 
 /* `model_export`, with the variables as they are now. */
 MUST_CHECK Status instance_export(Instance *instance, const Model *model, Archive **archive);

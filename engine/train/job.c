@@ -234,6 +234,7 @@ static Status plan_job(Job *job, PlanCache *cache, JobNeeds budget) {
     const Plan *plan = job->passes[0].full.plan;
     int launches = plan->launch_count - plan->setup_count;
     tune_execution(device, job->passes[0].work, launches, &job->options);
+    if (callbacks_see_executions(job->callbacks, device)) job->options.adapts_steps = false;
     job->unrolled = tune_unrolling(launches, &job->options);
     if (device->is_host || find_needs(job).device_bytes <= device_budget) return OK;
 
@@ -266,7 +267,11 @@ Status job_compile(Job *job, const Site *site, JobNeeds *needs) {
     TRY(device->ops->enter(job->stream));
     status = plan_job(job, site->cache, budget);
     device->ops->leave(job->stream);
-    if (!status) *needs = find_needs(job);
+    if (status) return status;
+    job->pace = pace_create(&job->options, job->unrolled, site->yield_interval);
+    *needs = find_needs(job);
+    needs->notice = pace_notice(&job->pace);
+    needs->never_yields = job->pace.mode == YIELD_NEVER && isinf(needs->notice);
 done:
     return status;
 }
@@ -278,6 +283,7 @@ const Model *job_model(const Job *job) {
 }
 
 Status job_export(Job *job, Archive **archive) {
+    if (job->checkpoint) return checkpoint_export(job, archive);
     const DeviceOps *ops = job->stream->device->ops;
     Status status = ops->enter(job->stream);
     if (status) return status;

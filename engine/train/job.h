@@ -21,27 +21,32 @@ void job_destroy(Job *job);
 typedef struct {
     int threads;
     int64_t host_bytes, device_bytes;
+    double notice;     /* for how long it may keep its cores when others want them */
+    bool never_yields; /* so there is no use in waiting for them */
 } JobNeeds;
 
 /* Where a job is to run. */
 typedef struct {
     Device *device;
     PlanCache *cache;
-    JobNeeds budget; /* its threads are all the cores */
+    JobNeeds budget;       /* its threads are all the cores */
+    double yield_interval; /* the longest that it may go without yielding, or 0 */
 } Site;
 
 /* Fixes the job's device and threads, and compiles its plans. It keeps frozen layers' outputs, and
  * its data on the device, only if it then stays within the budget. */
 MUST_CHECK Status job_compile(Job *job, const Site *site, JobNeeds *needs);
 
-/* One stretch of work on the cores. It starts zeroed. */
+/* One stretch of work on the cores. It starts zeroed, but for `last`. */
 typedef struct {
+    bool last; /* only finish the step that was interrupted */
     /* Set by another thread: */
     atomic_bool interrupt; /* return at once, between two ops */
     atomic_bool wanted;    /* others wait for the cores: return at the next yield */
     /* Set by the job: */
     bool finished;
-    double wait; /* if above 0, the next turn is due after so long, or when an answer comes */
+    bool mid_step; /* and its state would be worth keeping once the step is finished */
+    double wait;   /* if above 0, the next turn is due after so long, or when an answer comes */
 } Turn;
 
 /* Works until the job is finished, waits for an answer, or the turn is over. After an error it can
@@ -51,7 +56,13 @@ MUST_CHECK Status job_advance(Job *job, Turn *turn);
 /* An interrupt may leave a step half done, and some weights updated. This runs the rest of it. */
 MUST_CHECK Status job_finish_step(Job *job);
 
-/* A finished fit's model. */
+/* Whether it has had a turn, has its weights, and stands between two steps with no callback
+ * waiting. */
+bool job_has_started(const Job *job);
+bool job_has_weights(const Job *job);
+bool job_is_at_rest(const Job *job);
+
+/* The model of a fit that has its weights, as it is now. */
 MUST_CHECK Status job_export(Job *job, Archive **archive);
 
 const Model *job_model(const Job *job);

@@ -60,7 +60,8 @@ typedef struct {
     int log_count;
 } Answer;
 
-/* Called by the thread that advances the job, which waits for them: `batch` must be quick. What
+/* Called by the thread that advances the job, which waits for them: `batch` and the counters
+ * must be quick. What
  * they are passed lasts for the call. Any may be NULL, unless a callback needs it. An evaluation
  * reports as one epoch. */
 typedef struct {
@@ -68,8 +69,12 @@ typedef struct {
     /* Before the first step, with all defaults filled in. These options give the same bits again.
      */
     void (*started)(void *context, const JobOptions *options, const Device *device);
-    void (*batch)(void *context, const Progress *progress); /* after each execution */
+    void (*batch)(void *context,
+                  const Progress *progress); /* at each yield that follows training */
     void (*epoch)(void *context, const Progress *progress);
+    /* For counters: an execution has ended, and a yield has taken so long. */
+    void (*executed)(void *context, int64_t steps, double seconds);
+    void (*yielded)(void *context, double seconds);
     Logger logger;
     Status (*checkpoint)(void *context, const Notice *notice);
     /* Puts a question to the client. `hear` follows until it gives the answer, which lasts until

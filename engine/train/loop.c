@@ -70,21 +70,29 @@ static Status begin_filling(Job *job) {
 
 static Status start(Job *job, const atomic_bool *interrupt) {
     (void)interrupt;
-    Status status = OK;
     const JobOptions *o = &job->options;
     const Device *device = job->stream->device;
     if (job->listener.started) job->listener.started(job->listener.context, o, device);
     log_printf(&job->listener.logger, LOG_INFO,
                "running on %s with threads=%" PRId64 ", steps_per_execution=%" PRId64
-               ", unrolled_steps_per_execution=%" PRId64 ", seed=%" PRIu64,
-               device->name, o->threads, o->steps_per_execution, job->unrolled, o->seed);
+               "%s, unrolled_steps_per_execution=%" PRId64 ", seed=%" PRIu64,
+               device->name, o->threads, o->steps_per_execution, o->adapts_steps ? " at first" : "",
+               job->unrolled, o->seed);
     for (int i = 0; i < job->passes[0].step.note_count; i++)
         log_printf(&job->listener.logger, LOG_INFO, "%s", job->passes[0].step.notes[i]);
     warn_of_short_data(job);
 
-    TRY(instance_create(job->stream, &job->state, job_work_bytes(job), &job->instance));
-    TRY(job->checkpoint ? checkpoint_load_weights(job)
-                        : instance_load(job->instance, job->model, o->seed));
+    job->stage = STAGE_LOAD;
+    return instance_create(job->stream, &job->state, job_work_bytes(job), &job->instance);
+}
+
+static Status load(Job *job, const atomic_bool *interrupt) {
+    Status status = OK;
+    bool loaded = true;
+    TRY(job->checkpoint
+            ? checkpoint_load_weights(job)
+            : instance_load(job->instance, job->model, job->options.seed, interrupt, &loaded));
+    if (!loaded) return OK;
     TRY(stateful_reset(&job->state, job->instance));
     FOR_ALL_PASSES (pass, job) {
         TRY(allocate_outputs(job, pass));
@@ -93,10 +101,20 @@ static Status start(Job *job, const atomic_bool *interrupt) {
     int log_count = job->passes[0].step.report_count;
     if (job->pass_count > 1) log_count += job->passes[1].step.report_count;
     TRY(allocated(job->logs = ARENA_NEW(&job->arena, LogEntry, log_count)));
-    TRY(callbacks_bind(job->callbacks, job->instance, device));
+    TRY(callbacks_bind(job->callbacks, job->instance, job->stream->device));
     TRY(job->filler_count ? begin_filling(job) : begin_training(job));
 done:
     return status;
+}
+
+/* At a yield the job offers its cores, and tells its progress if there is any. */
+static void yield_if_due(Job *job, PaceEvent event, const Progress *progress) {
+    const JobListener *listener = &job->listener;
+    const double now = clock_seconds();
+    if (!pace_yields(&job->pace, event, now)) return;
+    job->yields = true;
+    if (progress && listener->batch) listener->batch(listener->context, progress);
+    if (listener->yielded) listener->yielded(listener->context, clock_seconds() - now);
 }
 
 /* A pass is bound once its cache is full, since a GPU then takes a copy. */
@@ -105,6 +123,7 @@ static Status fill_some_cache(Job *job, const atomic_bool *interrupt) {
     Pass *filler = &job->passes[job->pass_count + job->filled];
     bool ended;
     TRY(pass_execute(filler, job->instance, filler->batch + 1, interrupt, &ended));
+    if (ended) yield_if_due(job, PACE_EXECUTION, NULL);
     if (filler->batch < filler->end) return OK;
     FOR_ALL_PASSES (pass, job) {
         if (pass->filler == filler) TRY(pass_bind(pass, job->instance, job->stream, job->unrolled));
@@ -130,8 +149,15 @@ static void append_logs(Job *job, const Pass *pass) {
         job->logs[job->progress.log_count++] = pass->logs[i];
 }
 
-static int64_t execution_end(const Job *job, const Pass *pass) {
-    return round_up(pass->batch - pass->first + 1, job->options.steps_per_execution);
+/* Takes the pass up to `until`, unless the turn ends first, and adds the time to `*seconds`. */
+static Status run_steps(Job *job, Pass *pass, int64_t until, const atomic_bool *interrupt,
+                        double *seconds, bool *ended) {
+    const int64_t end = job->last_turn ? pass->batch - pass->first + 1 : until;
+    const double began = clock_seconds();
+    Status status = pass_execute(pass, job->instance, end, interrupt, ended);
+    *seconds += clock_seconds() - began;
+    *ended = *ended && (end == until || pass->batch == pass->end);
+    return status;
 }
 
 /* An execution is cut short where a callback is due. That place is counted from the last batch that
@@ -139,18 +165,23 @@ static int64_t execution_end(const Job *job, const Pass *pass) {
 static Status execute(Job *job, const atomic_bool *interrupt) {
     Pass *pass = &job->passes[0];
     Progress *progress = &job->progress;
-    const int64_t end = execution_end(job, pass);
+    const int64_t first = pass->batch, end = pace_execution_end(&job->pace, first - pass->first);
     const int64_t due = progress->batch + 1 + callbacks_batches_left(job->callbacks);
-    const double began = clock_seconds();
+    double seconds = 0;
     bool ended;
-    Status status = pass_execute(pass, job->instance, min_i64(end, due), interrupt, &ended);
-    progress->seconds += clock_seconds() - began;
-    if (status || !ended) return status;
+    Status status = run_steps(job, pass, min_i64(end, due), interrupt, &seconds, &ended);
+    if (status) return status;
+    const bool last = pass->batch == pass->end, whole = ended && (end <= due || last);
+    progress->seconds += seconds;
+    if (whole && job->listener.executed)
+        job->listener.executed(job->listener.context, job->pace.done + pass->batch - first,
+                               job->pace.seconds + seconds);
+    pace_measure(&job->pace, pass->batch - first, seconds, whole);
+    if (!ended) return OK;
     progress->batch = pass->batch - pass->first - 1;
     progress->log_count = 0;
     append_logs(job, pass);
-    if (job->listener.batch && (end <= due || pass->batch == pass->end))
-        job->listener.batch(job->listener.context, progress);
+    if (whole) yield_if_due(job, last ? PACE_LAST_EXECUTION : PACE_EXECUTION, progress);
     job->stage = STAGE_END_BATCH;
     return OK;
 }
@@ -178,10 +209,10 @@ static Status end_batch(Job *job, const atomic_bool *interrupt) {
 
 static Status validate(Job *job, const atomic_bool *interrupt) {
     Pass *pass = &job->passes[1];
-    const double began = clock_seconds();
+    const int64_t end = pace_execution_end(&job->pace, pass->batch - pass->first);
     bool ended;
-    Status status = pass_execute(pass, job->instance, execution_end(job, pass), interrupt, &ended);
-    job->progress.validation_seconds += clock_seconds() - began;
+    Status status = run_steps(job, pass, end, interrupt, &job->progress.validation_seconds, &ended);
+    if (!status && ended) yield_if_due(job, PACE_EXECUTION, NULL);
     if (status || pass->batch < pass->end) return in_pass(job, pass, status);
     append_logs(job, pass);
     job->stage = STAGE_END_EPOCH;
@@ -193,6 +224,7 @@ static Status end_epoch(Job *job, const atomic_bool *interrupt) {
     Status status = run_hook(job, HOOK_EPOCH_END, STAGE_END_EPOCH);
     if (status || job->wait > 0) return status;
     if (job->listener.epoch) job->listener.epoch(job->listener.context, &job->progress);
+    if (job->pace.mode == YIELD_EPOCH) yield_if_due(job, PACE_EPOCH, NULL);
     return begin_epoch(job, job->progress.epoch + 1);
 }
 
@@ -204,6 +236,7 @@ static Status end_job(Job *job, const atomic_bool *interrupt) {
 
 static Status (*const stages[])(Job *job, const atomic_bool *interrupt) = {
     [STAGE_START] = start,
+    [STAGE_LOAD] = load,
     [STAGE_FILL_CACHES] = fill_some_cache,
     [STAGE_BEGIN_EPOCH] = call_at_epoch_begin,
     [STAGE_EXECUTE] = execute,
@@ -217,28 +250,53 @@ static Status (*const stages[])(Job *job, const atomic_bool *interrupt) = {
  * no step is half done, no callback waits, and `job->stage` says what comes next. */
 static Status between_steps(Job *job, const Turn *turn, bool *yields) {
     checkpoint_if_due(job);
-    *yields = atomic_load(&turn->wanted);
+    *yields = job->yields && atomic_load(&turn->wanted);
+    job->yields = false;
     return OK;
+}
+
+static bool is_within_step(const Job *job) {
+    return job->instance && instance_is_within_step(job->instance);
 }
 
 Status job_advance(Job *job, Turn *turn) {
     const DeviceOps *ops = job->stream->device->ops;
+    double switching = -clock_seconds();
     Status status = ops->enter(job->stream);
     if (status) return status;
+    switching += clock_seconds();
+    job->last_turn = turn->last;
     for (bool yields = false; !yields;) {
         TRY(stages[job->stage](job, &turn->interrupt));
         turn->finished = job->stage == STAGE_FINISHED;
         turn->wait = job->wait;
-        if (turn->finished || turn->wait > 0 || atomic_load(&turn->interrupt)) break;
+        if (turn->finished || turn->wait > 0 || turn->last || atomic_load(&turn->interrupt)) break;
         TRY(between_steps(job, turn, &yields));
     }
+    turn->mid_step = job->options.use != USE_PREDICT && is_within_step(job);
 done:
+    switching -= clock_seconds();
     ops->leave(job->stream);
+    /* Gathering a team of threads and letting it go are part of what yields cost. */
+    if (job->listener.yielded && !turn->finished)
+        job->listener.yielded(job->listener.context, switching + clock_seconds());
     return status;
 }
 
+bool job_has_started(const Job *job) {
+    return job->stage > STAGE_START;
+}
+
+bool job_has_weights(const Job *job) {
+    return job->stage > STAGE_LOAD || job->checkpoint;
+}
+
+bool job_is_at_rest(const Job *job) {
+    return !is_within_step(job) && job->wait == 0;
+}
+
 Status job_finish_step(Job *job) {
-    if (!job->instance || !instance_is_within_step(job->instance)) return OK;
+    if (!is_within_step(job)) return OK;
     const DeviceOps *ops = job->stream->device->ops;
     Status status = ops->enter(job->stream);
     if (status) return status;

@@ -4,11 +4,13 @@
 
 #include "engine/train/callbacks.h"
 #include "engine/train/checkpoint.h"
+#include "engine/train/pace.h"
 #include "engine/train/pass.h"
 
 /* What a job does next. */
 typedef enum {
     STAGE_START,
+    STAGE_LOAD,
     STAGE_FILL_CACHES,
     STAGE_BEGIN_EPOCH,
     STAGE_EXECUTE,
@@ -34,6 +36,7 @@ struct Job {
     /* From `job_compile` on: */
     Stream *stream;
     int64_t unrolled;
+    Pace pace;
     /* From the first `job_advance` on: */
     Instance *instance;
     LogEntry *logs; /* of both passes */
@@ -42,6 +45,8 @@ struct Job {
     int filled;        /* caches */
     Progress progress; /* its times leave out those in which the job waited */
     double wait;       /* see `Turn` */
+    bool last_turn;
+    bool yields; /* once this stage is over */
 
     Checkpoint *checkpoint; /* to go on from, until it is loaded */
     double save_time;       /* of the next, by `clock_seconds` */

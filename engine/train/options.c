@@ -9,7 +9,7 @@
 
 #include "common/checked.h"
 
-typedef enum { COUNT, FLAG, FRACTION, SEED, USE, NUMBERS, TEXTS } FieldType;
+typedef enum { COUNT, FLAG, FRACTION, SEED, USE, NUMBERS, TEXTS, YIELD } FieldType;
 
 typedef struct {
     const char *name;
@@ -38,11 +38,30 @@ static const Field fields[] = {
     FIELD(split_seed, SEED),
     FIELD(steps_per_execution, COUNT),
     FIELD(unrolled_steps_per_execution, COUNT),
+    FIELD(adapts_steps, FLAG),
     FIELD(threads, COUNT),
+    FIELD(yield_every, YIELD),
 };
 
 static const char *const uses[] = {
     [USE_PREDICT] = "predict", [USE_EVALUATE] = "evaluate", [USE_FIT] = "fit"};
+
+static const char *const yield_modes[] = {[YIELD_AUTO] = "auto",
+                                          [YIELD_BATCH] = "batch",
+                                          [YIELD_EPOCH] = "epoch",
+                                          [YIELD_NEVER] = "never"};
+
+static json_t *yield_to_json(const YieldEvery *every) {
+    return every->mode == YIELD_TIMED ? json_real(every->milliseconds)
+                                      : json_string(yield_modes[every->mode]);
+}
+
+static bool yield_from_json(const json_t *json, YieldEvery *every) {
+    *every = (YieldEvery){YIELD_TIMED, json_number_value(json)};
+    for (int i = 0; json_is_string(json) && i < COUNT_OF(yield_modes); i++)
+        if (strcmp(json_string_value(json), yield_modes[i]) == 0) every->mode = (YieldMode)i;
+    return every->mode != YIELD_TIMED || json_is_number(json);
+}
 
 static json_t *numbers_to_json(const Numbers *numbers) {
     json_t *list = json_array();
@@ -91,6 +110,7 @@ static json_t *field_to_json(FieldType type, const void *field) {
     case SEED: return json_sprintf("%" PRIu64, *(const uint64_t *)field); /* past JSON's integers */
     case NUMBERS: return numbers_to_json(field);
     case TEXTS: return texts_to_json(field);
+    case YIELD: return yield_to_json(field);
     case USE: return json_string(uses[*(const ModelUse *)field]);
     }
     return NULL;
@@ -105,6 +125,7 @@ static bool field_from_json(FieldType type, const json_t *json, Arena *arena, vo
     case FRACTION: *(double *)field = json_number_value(json); return json_is_number(json);
     case NUMBERS: return numbers_from_json(json, arena, field);
     case TEXTS: return texts_from_json(json, arena, field);
+    case YIELD: return yield_from_json(json, field);
     case SEED:
         if (text) *(uint64_t *)field = strtoull(text, &end, 10);
         return text && end != text && !*end;
@@ -174,5 +195,9 @@ Status job_options_check(const JobOptions *options) {
                 return INVALID("%s must be at least 0 and below 1, not %g", f->name, share);
         }
     }
+    const YieldEvery every = options->yield_every;
+    if (every.mode == YIELD_TIMED && !(every.milliseconds > 0 && isfinite(every.milliseconds)))
+        return INVALID("yield_every must be a positive number of milliseconds, not %g",
+                       every.milliseconds);
     return check_lists(options);
 }

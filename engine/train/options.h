@@ -13,6 +13,13 @@ typedef struct {
 
 enum { MAX_NUMBERS = 1 << 20, MAX_CALLBACKS = 64, MAX_CALLBACK_BYTES = 1 << 20 };
 
+typedef enum { YIELD_AUTO, YIELD_BATCH, YIELD_EPOCH, YIELD_NEVER, YIELD_TIMED } YieldMode;
+
+typedef struct {
+    YieldMode mode;
+    double milliseconds; /* for YIELD_TIMED */
+} YieldEvery;
+
 /* A number left at 0 takes its default. */
 typedef struct {
     ModelUse use;
@@ -30,7 +37,9 @@ typedef struct {
     uint64_t seed;
     uint64_t split_seed; /* draws the validation rows of a folder */
     int64_t steps_per_execution, unrolled_steps_per_execution;
+    bool adapts_steps; /* `steps_per_execution` is only the first estimate */
     int64_t threads;
+    YieldEvery yield_every;
 } JobOptions;
 
 /* A new object with a member for each field, or NULL if memory runs out. */

@@ -6,9 +6,6 @@
 static const double core_operations_per_second = 8e10, gpu_operations_per_second = 2e13;
 static const double host_launch_seconds = 5e-7, gpu_launch_seconds = 2e-6;
 
-/* Long enough that reading results costs nothing, and short enough for smooth progress. */
-static const double execution_seconds = 0.016;
-
 enum {
     DEFAULT_GPU_UNROLLING = 4,
     MAX_RECORDED_LAUNCHES = 1 << 16, /* a CUDA graph takes host and device memory for each */
@@ -24,16 +21,18 @@ int tune_threads(const Device *device, double work, int cores) {
 void tune_execution(const Device *device, double work, int launches, JobOptions *options) {
     int64_t *steps = &options->steps_per_execution;
     int64_t *unrolled = &options->unrolled_steps_per_execution;
+    if (!*steps && options->yield_every.mode == YIELD_BATCH) *steps = 1;
     if (!*unrolled) {
         *unrolled = device->is_host ? 1 : DEFAULT_GPU_UNROLLING;
         if (*steps) *unrolled = min_i64(*unrolled, *steps);
     }
     if (*steps) return;
+    options->adapts_steps = true;
     double step_seconds = device->is_host
                               ? work / (core_operations_per_second * (double)options->threads) +
                                     launches * host_launch_seconds
                               : work / gpu_operations_per_second + launches * gpu_launch_seconds;
-    int64_t fitting = max_i64((int64_t)(execution_seconds / step_seconds), 1);
+    int64_t fitting = max_i64((int64_t)(EXECUTION_SECONDS / step_seconds), 1);
     *steps = min_i64(round_up(fitting, *unrolled), INT32_MAX);
 }
 

@@ -6,10 +6,14 @@
 #include "engine/train/options.h"
 #include "kernels/device.h"
 
+/* Long enough that reading results costs nothing, and short enough for smooth progress. */
+#define EXECUTION_SECONDS 0.016
+
 /* `work` is a step's, as `graph_work` counts it. */
 int tune_threads(const Device *device, double work, int cores);
 
-/* Fills in `steps_per_execution` and `unrolled_steps_per_execution`, where they are 0. */
+/* Fills in `steps_per_execution` and `unrolled_steps_per_execution`, where they are 0. The first is
+ * then an estimate, which pace.h improves on. */
 void tune_execution(const Device *device, double work, int launches, JobOptions *options);
 
 /* How many steps go in one launch. Less than the options ask for if the launch would be huge. */

@@ -8,13 +8,20 @@ Status run_load_info(const Run *run, Arena *arena, Fitd__V1__Job **info) {
     return status ? status : journal_progress(run->journal, arena, &(*info)->progress);
 }
 
+/* Watchers get such an event with the next one that is announced. */
+static bool is_held_back(const Run *run, const Fitd__V1__Event *event) {
+    return event->kind_case == FITD__V1__EVENT__KIND_EPOCH &&
+           run->recipe.options.yield_every.mode == YIELD_NEVER &&
+           run->jobs->options.pool.yield_interval == 0;
+}
+
 Status run_record(Run *run, const Fitd__V1__Event *event, JobChange change) {
     change.owner = run->owner;
     change.event = event;
     Status status = store_job_change(run->jobs->options.store, &change);
     if (!status && event->kind_case == FITD__V1__EVENT__KIND_STATE)
         run_measure_state(run, event->state->job);
-    if (!status) journal_announce(run->journal, event);
+    if (!status && !is_held_back(run, event)) journal_announce(run->journal, event);
     return status;
 }
 
@@ -60,7 +67,6 @@ void run_log(void *run, LogLevel level, const char *line) {
 
 static void on_batch(void *context, const Progress *progress) {
     Run *run = context;
-    run_measure_batch(run, progress);
     if (progress->epoch >= run->epochs) journal_batch(run->journal, progress);
 }
 
@@ -76,6 +82,15 @@ static void on_started(void *context, const JobOptions *options, const Device *d
     execution.steps_per_execution = options->steps_per_execution;
     execution.unrolled_steps_per_execution = options->unrolled_steps_per_execution;
     execution.threads = (int32_t)options->threads;
+    execution.priority = run->priority;
+    if (options->yield_every.mode == YIELD_TIMED) {
+        execution.yield_option_case = FITD__V1__EXECUTION_OPTIONS__YIELD_OPTION_YIELD_EVERY_MS;
+        execution.yield_every_ms = options->yield_every.milliseconds;
+    } else {
+        execution.yield_option_case = FITD__V1__EXECUTION_OPTIONS__YIELD_OPTION_YIELD_EVERY;
+        execution.yield_every = (Fitd__V1__YieldEvery)(FITD__V1__YIELD_EVERY__YIELD_EVERY_AUTO +
+                                                       options->yield_every.mode);
+    }
 
     JobChange change = {0};
     run_note_device(run, options, device);
@@ -116,6 +131,7 @@ static Status describe_callbacks(const Progress *progress, Arena *arena,
 static void on_epoch(void *context, const Progress *progress) {
     Run *run = context;
     if (progress->epoch < run->epochs || run->failure) return; /* a history has no repeat or gap */
+    run->epochs = progress->epoch + 1;
     run->replay.under_way = false;
     Status status = OK;
     Arena arena = {0};
@@ -134,6 +150,7 @@ static void on_epoch(void *context, const Progress *progress) {
     TRY(describe_callbacks(progress, &arena, &epoch));
     TRY(metrics_from_logs(progress, &arena, &epoch.logs, &epoch.n_logs));
     TRY(run_load_info(run, &arena, &info));
+    TRY(progress_to_message(progress, &arena, &info->progress));
     info->logs = epoch.logs;
     info->n_logs = epoch.n_logs;
     TRY(job_info_add_epoch(info, progress, &arena));
@@ -204,6 +221,8 @@ JobListener run_listener(Run *run) {
         .started = on_started,
         .batch = on_batch,
         .epoch = on_epoch,
+        .executed = run_measure_execution,
+        .yielded = run_measure_yield,
         .logger = {run_log, run},
         .checkpoint = on_checkpoint,
         .ask = client_ask,

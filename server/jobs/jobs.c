@@ -39,7 +39,9 @@ static Status run_create(Jobs *jobs, const UnfinishedJob *job, Run **created) {
     Run *run = calloc(1, sizeof *run + strlen(job->owner) + 1);
     if (!run) return status_out_of_memory();
     run->jobs = jobs;
+    run->listener = run_listener(run);
     run->epochs = job->epochs;
+    run->paused = job->paused;
     snprintf(run->id, sizeof run->id, "%s", job->id);
     memcpy(run->owner, job->owner, strlen(job->owner));
     Status status = journal_create(run->id, job->restarts * SEQUENCES_PER_START, &run->journal);
@@ -72,19 +74,26 @@ static void run_destroy(Run *run) {
 
 /* In the pool */
 
-static Status open_run(void *context, const Site *site, JobNeeds *needs) {
-    Run *run = context;
+Status run_make_job(Run *run) {
     const JobsOptions *options = &run->jobs->options;
     const Files *files = store_files(options->store);
     Status status = OK;
     const char *description = NULL;
     Model *model = NULL;
-    run->listener = run_listener(run);
-    TRY(store_job_mark(options->store, run->id, true));
     TRY(store_job_description(options->store, run->id, &run->arena, &description));
     TRY(recipe_from_json(description, &run->arena, &run->recipe));
     TRY(recipe_open_model(&run->recipe, files, &options->limits, &model));
     TRY(recipe_make_job(&run->recipe, model, files, &run->listener, &run->data, &run->job));
+done:
+    return status;
+}
+
+static Status open_run(void *context, const Site *site, JobNeeds *needs) {
+    Run *run = context;
+    const JobsOptions *options = &run->jobs->options;
+    Status status = OK;
+    TRY(store_job_mark(options->store, run->id, true));
+    TRY(run_make_job(run));
     TRY(job_compile(run->job, site, needs));
     TRY(run_resume(run));
     TRY(store_job_mark(options->store, run->id, false));
@@ -100,8 +109,7 @@ static Status advance_run(void *context, Turn *turn) {
 
 static void close_run(void *context, Status outcome) {
     Run *run = context;
-    Job *job = run->job;
-    Draft *result = NULL;
+    Draft *result = NULL, *latest = NULL;
     if (run->failure) {
         status_free(outcome);
         outcome = run->failure;
@@ -109,15 +117,17 @@ static void close_run(void *context, Status outcome) {
     }
     if (status_code(outcome) == STATUS_UNAVAILABLE) run_suspend(run);
     if (!outcome && run->recipe.options.use == USE_FIT) outcome = run_export(run, &result);
+    if (status_code(outcome) == STATUS_CANCELLED) latest = run_export_cancelled(run);
     reserve_clear(&run->reserve);
-    job_destroy(job);
+    job_destroy(run->job);
     if (!outcome) outcome = run_record_end(run, OK, result);
     draft_destroy(result); /* before storing a failure, which may need the room */
 
     /* A job that was only stopped, or whose end cannot be stored, goes on at the next start. */
     Status status = OK;
     if (outcome && status_code(outcome) != STATUS_UNAVAILABLE)
-        status = run_record_end(run, outcome, NULL);
+        status = run_record_end(run, outcome, latest);
+    draft_destroy(latest);
     if (status)
         log_printf(run->jobs->options.logger, LOG_ERROR, "job %s: cannot store its end: %s",
                    run->id, status_message(status));
@@ -129,11 +139,22 @@ static void close_run(void *context, Status outcome) {
 /* Takes a stored job's run over. */
 static void queue_run(Run *run) {
     Jobs *jobs = run->jobs;
-    static const PoolTask task = {.open = open_run, .advance = advance_run, .close = close_run};
-    const PoolRequest request = {.task = &task, .context = run};
+    static const PoolTask task = {.open = open_run,
+                                  .advance = advance_run,
+                                  .close = close_run,
+                                  .shelve = run_shelve,
+                                  .tell = run_tell};
+    const PoolRequest request = {.task = &task,
+                                 .context = run,
+                                 .owner = run->owner,
+                                 .priority = run->priority,
+                                 .paused =
+                                     run->measured.state == FITD__V1__JOB_STATE__JOB_STATE_PAUSED};
     pthread_mutex_lock(&jobs->lock); /* the run cannot be destroyed while this is held */
     Status status = jobs->pool ? pool_submit(jobs->pool, &request, &run->ticket) : stopping();
     run->queued = !status;
+    if (run->queued && run->paused != request.paused)
+        pool_set_paused(jobs->pool, run->ticket, run->paused);
     if (run->cancelled) run_cancel(run);
     pthread_mutex_unlock(&jobs->lock);
     if (status) close_run(run, status);
@@ -228,6 +249,7 @@ Status jobs_submit(Jobs *jobs, const char *owner, const Recipe *recipe, Arena *a
     info.kind = is_fit ? FITD__V1__JOB_KIND__JOB_KIND_FIT : FITD__V1__JOB_KIND__JOB_KIND_EVALUATE;
     info.state = FITD__V1__JOB_STATE__JOB_STATE_QUEUED;
     if (recipe->request_id) info.request_id = (char *)recipe->request_id;
+    info.priority = recipe->priority;
     TRY(check_room(jobs, 1));
     TRY(validate(jobs, recipe, arena, &info.model_name));
     TRY(random_bytes(&id, sizeof id));
@@ -237,6 +259,7 @@ Status jobs_submit(Jobs *jobs, const char *owner, const Recipe *recipe, Arena *a
     TRY(allocated(*job = arena_copy(arena, &info, sizeof info)));
 
     TRY(run_create(jobs, &(UnfinishedJob){.owner = owner, .id = info.id}, &run));
+    run->priority = recipe->priority;
     TRY(check_room(jobs, 0)); /* others may have come during the validation */
     TRY(store_new_job(run, *recipe, &info, arena));
     log_printf(jobs->options.logger, LOG_INFO, "job %s: queued to %s \"%s\"", info.id,
@@ -286,6 +309,7 @@ Status jobs_create(const JobsOptions *options, Jobs **created) {
     jobs->options = *options;
     jobs->pool = pool;
     pthread_mutex_init(&jobs->lock, NULL);
+    pthread_mutex_init(&jobs->pause_lock, NULL);
     PoolStats stats = pool_stats(pool);
     log_printf(options->logger, LOG_INFO, "%d cores, %d workers, %" PRId64 " MiB for jobs",
                stats.cores, stats.workers, stats.memory_limit >> 20);
@@ -305,6 +329,7 @@ void jobs_destroy(Jobs *jobs) {
     if (!jobs) return;
     jobs_stop(jobs);
     pthread_mutex_destroy(&jobs->lock);
+    pthread_mutex_destroy(&jobs->pause_lock);
     free(jobs);
 }
 
@@ -326,9 +351,10 @@ Journal *jobs_journal(Jobs *jobs, const char *id) {
 }
 
 Status jobs_add_progress(Jobs *jobs, Fitd__V1__Job *job, Arena *arena) {
-    if (job->state != FITD__V1__JOB_STATE__JOB_STATE_RUNNING) return OK;
+    Status status = jobs_add_reason(jobs, job, arena);
+    if (status || job->state != FITD__V1__JOB_STATE__JOB_STATE_RUNNING) return status;
     Journal *journal = jobs_journal(jobs, job->id);
-    Status status = journal ? journal_progress(journal, arena, &job->progress) : OK;
+    status = journal ? journal_progress(journal, arena, &job->progress) : OK;
     job_info_estimate(job);
     journal_release(journal);
     return status;

@@ -33,6 +33,7 @@ void jobs_destroy(Jobs *jobs);
 MUST_CHECK Status jobs_submit(Jobs *jobs, const char *owner, const Recipe *recipe, Arena *arena,
                               Fitd__V1__Job **job, Journal **journal);
 MUST_CHECK Status jobs_cancel(Jobs *jobs, const char *owner, const char *id);
+MUST_CHECK Status jobs_set_paused(Jobs *jobs, const char *owner, const char *id, bool paused);
 
 /* Neither checks the owner. `change` is 1 when a watcher comes that answers the job's calls, and -1
  * when it goes. */
@@ -41,7 +42,7 @@ void jobs_count_answerer(Jobs *jobs, const char *id, int change);
 
 /* A new reference, or NULL if no more events will come. It does not check the owner. */
 Journal *jobs_journal(Jobs *jobs, const char *id);
-/* Brings a stored job's `progress` up to date. */
+/* Brings a stored job's `progress` and `waiting_reason` up to date. */
 MUST_CHECK Status jobs_add_progress(Jobs *jobs, Fitd__V1__Job *job, Arena *arena);
 
 /* Brings the gauges of jobs and of the pool up to date. */

@@ -9,8 +9,9 @@
 #include "common/checked.h"
 #include "server/rpc/message.h"
 
-/* Sending takes cores that training could use, so watchers hear of batches ten times a second. */
-enum { RING = 64, ANNOUNCE_NANOSECONDS = 100 * 1000 * 1000 };
+/* Sending takes cores that training could use, so however often a job yields, watchers hear of its
+ * batches at most 200 times a second. */
+enum { RING = 64, ANNOUNCE_NANOSECONDS = 5 * 1000 * 1000 };
 
 typedef struct {
     int64_t sequence;
@@ -165,9 +166,12 @@ Status progress_to_message(const Progress *progress, Arena *arena, Fitd__V1__Bat
 Status journal_progress(Journal *journal, Arena *arena, Fitd__V1__BatchEvent **progress) {
     Status status = OK;
     pthread_mutex_lock(&journal->lock);
-    if (journal->batches)
-        status = progress_to_message(&journal->ring[(journal->batches - 1) % RING].progress, arena,
-                                     progress);
+    const Progress *latest =
+        journal->batches ? &journal->ring[(journal->batches - 1) % RING].progress : NULL;
+    const Fitd__V1__BatchEvent *known = *progress;
+    if (latest && (!known || latest->epoch > known->epoch ||
+                   (latest->epoch == known->epoch && latest->batch > known->batch)))
+        status = progress_to_message(latest, arena, progress);
     pthread_mutex_unlock(&journal->lock);
     return status;
 }

@@ -27,7 +27,7 @@ void journal_batch(Journal *journal, const Progress *progress);
 /* For the maker: nothing follows. */
 void journal_end(Journal *journal);
 
-/* Sets `progress` to the latest batch, if there has been one. */
+/* Sets `progress` to the latest batch, if there has been one and it is further on. */
 MUST_CHECK Status journal_progress(Journal *journal, Arena *arena, Fitd__V1__BatchEvent **progress);
 
 MUST_CHECK Status metrics_from_logs(const Progress *progress, Arena *arena,

@@ -35,20 +35,15 @@ void run_measure_first_start(const Run *run, const Fitd__V1__Job *info) {
                     seconds_of(info->start_time) - seconds_of(info->create_time));
 }
 
-void run_measure_batch(Run *run, const Progress *progress) {
-    Metrics *metrics = run->jobs->options.metrics;
-    Measured *last = &run->measured;
-    if (progress->epoch != last->epoch || progress->batch < last->batches)
-        last->seconds = (double)(last->batches = 0);
-    /* An execution has at most that many steps. The rest were taken before a restart. */
-    const int64_t steps = progress->batch + 1 - last->batches;
-    const int64_t most = run->recipe.options.steps_per_execution;
-    metrics_add(metrics, METRIC_STEPS, NULL, (double)(steps < most ? steps : most));
-    metrics_observe(metrics, METRIC_STEP_TIME, NULL,
-                    (progress->seconds - last->seconds) / (double)steps);
-    last->epoch = progress->epoch;
-    last->batches = progress->batch + 1;
-    last->seconds = progress->seconds;
+void run_measure_execution(void *context, int64_t steps, double seconds) {
+    Metrics *metrics = ((const Run *)context)->jobs->options.metrics;
+    metrics_add(metrics, METRIC_STEPS, NULL, (double)steps);
+    metrics_add(metrics, METRIC_TRAINING_TIME, NULL, seconds);
+    if (steps) metrics_observe(metrics, METRIC_STEP_TIME, NULL, seconds / (double)steps);
+}
+
+void run_measure_yield(void *context, double seconds) {
+    metrics_add(((const Run *)context)->jobs->options.metrics, METRIC_YIELD_TIME, NULL, seconds);
 }
 
 Status job_info_add_epoch(Fitd__V1__Job *info, const Progress *progress, Arena *arena) {
@@ -87,6 +82,7 @@ void jobs_measure(Jobs *jobs) {
     if (jobs->pool) {
         const PoolStats stats = pool_stats(jobs->pool);
         metrics_set(metrics, METRIC_CORES, NULL, stats.cores);
+        metrics_set(metrics, METRIC_CORES_USED, NULL, stats.cores_used);
         metrics_set(metrics, METRIC_WORKERS, NULL, stats.workers);
         metrics_set(metrics, METRIC_MEMORY_LIMIT, NULL, (double)stats.memory_limit);
         metrics_set(metrics, METRIC_MEMORY_USED, NULL, (double)stats.memory_used);

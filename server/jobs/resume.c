@@ -185,11 +185,13 @@ Status run_restart(Run *run, const UnfinishedJob *job) {
                           " crashes of the server, and may be their cause (--max-crashes)",
                           job->crashes);
     TRY(run_load_info(run, &arena, &info));
-    if (info->state == FITD__V1__JOB_STATE__JOB_STATE_RUNNING) {
+    run->priority = info->priority;
+    run->measured.state = info->state;
+    if (info->state == FITD__V1__JOB_STATE__JOB_STATE_RUNNING)
         TRY(run_record_log(run, LOG_WARNING, "the server restarted"));
-        info->state = FITD__V1__JOB_STATE__JOB_STATE_QUEUED;
-        TRY(run_record_state(run, info, (JobChange){0}));
-    }
+    info->state =
+        job->paused ? FITD__V1__JOB_STATE__JOB_STATE_PAUSED : FITD__V1__JOB_STATE__JOB_STATE_QUEUED;
+    if (info->state != run->measured.state) TRY(run_record_state(run, info, (JobChange){0}));
 done:
     arena_clear(&arena);
     return status;

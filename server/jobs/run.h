@@ -23,8 +23,6 @@ typedef struct {
 /* What the metrics last heard of a job. */
 typedef struct {
     _Atomic Fitd__V1__JobState state;
-    int64_t epoch, batches;
-    double seconds;
 } Measured;
 
 /* What a job that goes on after a restart has already reported, of the work that it repeats. */
@@ -43,13 +41,14 @@ typedef struct Run {
     Journal *journal;
     Measured measured;
     char id[17];
+    int priority;
     int64_t epochs; /* that have their event */
-    bool restarted;
+    bool restarted; /* or shelved, so it may have checkpoints */
 
     /* Under the lock of `jobs`: */
     LIST_ENTRY(Run) link;
     uint64_t ticket;
-    bool queued, cancelled;
+    bool queued, cancelled, paused;
     Client client;
 
     /* From `open_run` on: */
@@ -69,7 +68,8 @@ typedef struct Run {
 struct Jobs {
     JobsOptions options;
     pthread_mutex_t lock;
-    Pool *pool; /* NULL once it has stopped */
+    pthread_mutex_t pause_lock; /* so that the store and the pool get wishes in one order */
+    Pool *pool;                 /* NULL once it has stopped */
     LIST_HEAD(, Run) runs;
     int64_t run_count;
 };
@@ -78,6 +78,9 @@ struct Jobs {
 
 Run *run_find(Jobs *jobs, const char *id);
 void run_cancel(Run *run);
+
+/* Reads the stored recipe, and makes its job. */
+MUST_CHECK Status run_make_job(Run *run);
 
 /* events.c */
 
@@ -105,7 +108,9 @@ static inline Fitd__V1__Hook hook_to_message(Hook hook) {
 
 void run_measure_state(Run *run, const Fitd__V1__Job *info);
 void run_measure_first_start(const Run *run, const Fitd__V1__Job *info);
-void run_measure_batch(Run *run, const Progress *progress);
+/* A listener's `executed` and `yielded`. */
+void run_measure_execution(void *context, int64_t steps, double seconds);
+void run_measure_yield(void *context, double seconds);
 MUST_CHECK Status job_info_add_epoch(Fitd__V1__Job *info, const Progress *progress, Arena *arena);
 /* Sets `remaining_seconds`. */
 void job_info_estimate(Fitd__V1__Job *info);
@@ -115,6 +120,15 @@ static inline Moment notice_moment(const Notice *notice) {
                                      .batch = notice->progress->batch};
     return moment_of(&at, hook_to_message(notice->hook), notice->callback);
 }
+
+/* turns.c */
+
+/* A pool task's, whose context is the Run. */
+bool run_shelve(void *context);
+void run_tell(void *context, PoolNews news, const char *reason);
+/* A cancelled fit's latest weights as a model, or NULL. */
+Draft *run_export_cancelled(Run *run);
+MUST_CHECK Status jobs_add_reason(Jobs *jobs, Fitd__V1__Job *job, Arena *arena);
 
 /* client.c: a listener's `ask` and `hear`, whose context is the Run. */
 

@@ -20,11 +20,15 @@
       "Mean time of a step, observed once for each execution.")                                    \
     X(CHECKPOINT_TIME, HISTOGRAM, "fitd_checkpoint_duration_seconds", NULL,                        \
       "Time for which a job stood still to write a checkpoint.")                                   \
+    X(TRAINING_TIME, COUNTER, "fitd_training_seconds_total", NULL, "Time in those steps.")         \
+    X(YIELD_TIME, COUNTER, "fitd_yield_seconds_total", NULL,                                       \
+      "Time that jobs took to report progress and to hand over cores.")                            \
     X(COMPILES, COUNTER, "fitd_compiles_total", NULL, "Plans that were not found in the cache.")   \
     X(CALLS, COUNTER, "fitd_calls_total", "code", "Calls that have ended, by their status.")       \
     X(CALL_TIME, HISTOGRAM, "fitd_call_duration_seconds", "method",                                \
       "Time from a call's arrival to its end.")                                                    \
     X(CORES, GAUGE, "fitd_cores", NULL, "Cores for jobs.")                                         \
+    X(CORES_USED, GAUGE, "fitd_cores_used", NULL, "Those of them that are granted.")               \
     X(WORKERS, GAUGE, "fitd_workers", NULL, "Jobs that can run at once.")                          \
     X(MEMORY_LIMIT, GAUGE, "fitd_memory_limit_bytes", NULL, "Host memory for all jobs together.")  \
     X(MEMORY_USED, GAUGE, "fitd_memory_used_bytes", NULL, "The part of it that is granted.")       \

@@ -8,6 +8,19 @@
 
 /* Submitting */
 
+static Status yield_from_message(const Fitd__V1__ExecutionOptions *execution, YieldEvery *every) {
+    if (execution->yield_option_case == FITD__V1__EXECUTION_OPTIONS__YIELD_OPTION_YIELD_EVERY_MS) {
+        *every = (YieldEvery){YIELD_TIMED, execution->yield_every_ms};
+        return OK;
+    }
+    const int number = execution->yield_option_case ? (int)execution->yield_every : 0;
+    if (number < 0 || number > FITD__V1__YIELD_EVERY__YIELD_EVERY_NEVER)
+        return INVALID("yield_every has the unknown value %d", number);
+    every->mode =
+        number ? (YieldMode)(number - FITD__V1__YIELD_EVERY__YIELD_EVERY_AUTO) : YIELD_AUTO;
+    return OK;
+}
+
 static Status submit(RpcCall *call, Recipe *recipe, const Fitd__V1__ExecutionOptions *execution,
                      Fitd__V1__Job **job, Journal **journal) {
     Status status = OK;
@@ -16,6 +29,8 @@ static Status submit(RpcCall *call, Recipe *recipe, const Fitd__V1__ExecutionOpt
         options->steps_per_execution = execution->steps_per_execution;
         options->unrolled_steps_per_execution = execution->unrolled_steps_per_execution;
         options->threads = execution->threads;
+        recipe->priority = execution->priority;
+        TRY(yield_from_message(execution, &options->yield_every));
     }
     if (execution && execution->seed_option_case) {
         options->seed = options->split_seed = execution->seed;
@@ -303,6 +318,25 @@ done:
     return status;
 }
 
+static Status set_paused(RpcCall *call, const char *id, bool paused) {
+    Status status = OK;
+    /* On the wire this is also a ResumeJobResponse. */
+    Fitd__V1__PauseJobResponse response = FITD__V1__PAUSE_JOB_RESPONSE__INIT;
+    TRY(jobs_set_paused(services_of(call)->jobs, request_owner(call, TABLE_JOBS, id), id, paused));
+    TRY(current_job(call, id, &response.job));
+    TRY(rpc_send(call, &response.base));
+done:
+    return status;
+}
+
+static Status pause_job(RpcCall *call, const void *message) {
+    return set_paused(call, ((const Fitd__V1__PauseJobRequest *)message)->job_id, true);
+}
+
+static Status resume_job(RpcCall *call, const void *message) {
+    return set_paused(call, ((const Fitd__V1__ResumeJobRequest *)message)->job_id, false);
+}
+
 static Status answer_call(RpcCall *call, const void *message) {
     Status status = OK;
     const Fitd__V1__AnswerCallRequest *request = message;
@@ -335,4 +369,6 @@ const RpcHandler rpc_answer_call = {.receive = answer_call};
 const RpcHandler rpc_get_job = {.receive = get_job};
 const RpcHandler rpc_list_jobs = {.receive = list_jobs};
 const RpcHandler rpc_cancel_job = {.receive = cancel_job};
+const RpcHandler rpc_pause_job = {.receive = pause_job};
+const RpcHandler rpc_resume_job = {.receive = resume_job};
 const RpcHandler rpc_delete_job = {.receive = delete_job};

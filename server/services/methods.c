@@ -28,6 +28,8 @@ const RpcMethod services_methods[] = {
     FITD(JobService, GetJob, RPC_UNARY, TRAIN, get_job),
     FITD(JobService, ListJobs, RPC_UNARY, TRAIN, list_jobs),
     FITD(JobService, CancelJob, RPC_UNARY, TRAIN, cancel_job),
+    FITD(JobService, PauseJob, RPC_UNARY, TRAIN, pause_job),
+    FITD(JobService, ResumeJob, RPC_UNARY, TRAIN, resume_job),
     FITD(JobService, DeleteJob, RPC_UNARY, TRAIN, delete_job),
 
     FITD(ModelService, UploadModel, RPC_CLIENT_STREAMS, TRAIN, upload_model),

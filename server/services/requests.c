@@ -38,7 +38,9 @@ static Status result_of(RpcCall *call, const char *job_id, const char **file) {
     *file = job->result_model_id;
     if (**file) return OK;
     return status_new(STATUS_FAILED_PRECONDITION,
-                      "job %s has no trained model: it is not a fit that has succeeded", job_id);
+                      "job %s has no trained model: it is not a fit that has succeeded, or was "
+                      "cancelled after its start",
+                      job_id);
 }
 
 /* Anyone may use a published model, but a fit would hand out its weights. */

@@ -93,6 +93,15 @@ done:
     return db_end(store, status);
 }
 
+Status store_job_pause(Store *store, const char *owner, const char *id, bool paused) {
+    Status status = OK;
+    TRY(db_begin_vital(store));
+    TRY(sql_execute(store, "UPDATE jobs SET paused = ? WHERE id = ? AND owner = ? AND NOT finished",
+                    VALUES(INTEGER(paused), TEXT(id), TEXT(owner))));
+done:
+    return db_end(store, status);
+}
+
 Status store_job_description(Store *store, const char *id, Arena *arena, const char **description) {
     Cell cell = {arena, NULL, NULL};
     db_lock(store);
@@ -126,7 +135,8 @@ static Status read_unfinished(Store *store, sqlite3_stmt *row, void *context) {
     if (!job) return status_out_of_memory();
     *job = (UnfinishedJob){sql_text(row, 0, list->arena), sql_text(row, 1, list->arena),
                            sqlite3_column_int64(row, 2),  sqlite3_column_int64(row, 3),
-                           sqlite3_column_int64(row, 4),  sqlite3_column_int(row, 5)};
+                           sqlite3_column_int64(row, 4),  sqlite3_column_int(row, 5),
+                           sqlite3_column_int(row, 6)};
     return job->owner && job->id ? OK : status_out_of_memory();
 }
 
@@ -140,7 +150,7 @@ Status store_jobs_restart(Store *store, Arena *arena, UnfinishedJob **jobs, int 
                     " running = 0 WHERE NOT finished",
                     NULL));
     TRY(sql_query(store,
-                  "SELECT owner, id, restarts, epochs, crashes, cancelled FROM jobs"
+                  "SELECT owner, id, restarts, epochs, crashes, cancelled, paused FROM jobs"
                   " WHERE NOT finished ORDER BY number",
                   NULL, read_unfinished, &list));
 done:

@@ -21,6 +21,7 @@ static const char *const migrations[] = {
     "CREATE TABLE jobs (number INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT NOT NULL,"
     "  id TEXT NOT NULL UNIQUE, info BLOB NOT NULL, description TEXT NOT NULL,"
     "  finished INTEGER NOT NULL DEFAULT 0, cancelled INTEGER NOT NULL DEFAULT 0,"
+    "  paused INTEGER NOT NULL DEFAULT 0,"
     "  restarts INTEGER NOT NULL DEFAULT 0, epochs INTEGER NOT NULL DEFAULT 0,"
     "  running INTEGER NOT NULL DEFAULT 0, crashes INTEGER NOT NULL DEFAULT 0, request TEXT);"
     "CREATE INDEX models_by_owner ON models (owner, number);"

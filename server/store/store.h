@@ -94,8 +94,9 @@ MUST_CHECK Status store_job_find(Store *store, const char *owner, const char *re
 /* Every change survives the server's death. Only one that ends the job or has a model waits for a
  * sync, and so survives the machine's too, along with all before it. */
 MUST_CHECK Status store_job_change(Store *store, const JobChange *change);
-/* Notes the wish, for the case that the server stops before the job does. */
+/* These note the wish, for the case that the server stops before the job does. */
 MUST_CHECK Status store_job_cancel(Store *store, const char *owner, const char *id);
+MUST_CHECK Status store_job_pause(Store *store, const char *owner, const char *id, bool paused);
 
 MUST_CHECK Status store_job_description(Store *store, const char *id, Arena *arena,
                                         const char **description);
@@ -108,7 +109,7 @@ typedef struct {
     int64_t restarts; /* of the server while the job was unfinished, this one included */
     int64_t epochs;   /* that have their event */
     int64_t crashes;  /* in which it was running */
-    bool cancelled;
+    bool cancelled, paused;
 } UnfinishedJob;
 
 /* Once, at the start: the jobs that are unfinished, oldest first. */

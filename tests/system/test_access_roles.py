@@ -24,6 +24,8 @@ LEAST = {
     "fitd.v1.DatasetService/UploadDataset": "train",
     "fitd.v1.JobService/AnswerCall": "train",
     "fitd.v1.JobService/CancelJob": "train",
+    "fitd.v1.JobService/PauseJob": "train",
+    "fitd.v1.JobService/ResumeJob": "train",
     "fitd.v1.JobService/DeleteJob": "train",
     "fitd.v1.JobService/Evaluate": "train",
     "fitd.v1.JobService/Fit": "train",

@@ -415,6 +415,8 @@ def test_every_command_speaks_json(fitctl, client):
         "status": ([], lambda last: last["compiles"] == last["metrics"]["fitd_compiles_total"]),
         "health": ([], lambda last: last == {"serving": True}),
         "cancel": ([job], lambda last: last["id"] == job),
+        "pause": ([job], lambda last: last["state"] == "succeeded"),
+        "resume": ([job], lambda last: last["id"] == job),
         "delete": ([spare], lambda last: last == {"deleted": "job", "id": spare}),
     }
     assert sorted(cases) == sorted(commands_of(fitctl))

@@ -123,7 +123,7 @@ def test_the_last_execution_runs_the_steps_that_are_left(server):
         data=inline(x, 0 * x),
         batch_size=1,
         shuffle=False,
-        execution={"steps_per_execution": 4},
+        execution={"steps_per_execution": 4, "yield_every": "YIELD_EVERY_BATCH"},
     )
     batches = [(b.batch + 1, wire.logs(b)["loss"]) for b in wire.of_kind(events, "batch")]
     assert batches == [(4, 1.5), (8, 3.5), (10, 4.5)]
@@ -146,7 +146,7 @@ def test_a_watcher_that_stops_reading_holds_nothing_up_and_misses_no_epoch(serve
         data=inline(x, x),
         batch_size=1,
         epochs=100,
-        execution={"steps_per_execution": 1},
+        execution={"yield_every": "YIELD_EVERY_BATCH"},
     )
     with wire.narrow_channel(server) as channel:
         call = job_pb2_grpc.JobServiceStub(channel).Fit(request)
@@ -164,7 +164,7 @@ def test_cancelling_ends_a_running_job_and_a_queued_one(start_server):
     server = start_server("--workers", 1)
     call = server.jobs.Fit(wire.fit_request(data=inline(*blobs(2000)), epochs=wire.ENDLESS))
     running = next(response.event.job_id for response in call if response.event.HasField("batch"))
-    queued = wire.submit(server)
+    queued = wire.submit(server, execution={"priority": -1})
     assert wire.get_job(server, running).progress.batches == 63
 
     assert wire.cancel(server, queued.id).state == job_pb2.JOB_STATE_CANCELLED

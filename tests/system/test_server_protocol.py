@@ -110,7 +110,7 @@ def test_reflection(server, tmp_path, version):
 def test_idle_watchers_hold_no_thread_and_calls_have_a_limit(start_server):
     server = start_server("--workers", 1, "--max-calls", 1000)
     wire.watch_until(server, wire.submit_endless(server).id, "log")
-    request = job_pb2.WatchJobRequest(job_id=wire.submit(server).id)
+    request = job_pb2.WatchJobRequest(job_id=wire.submit(server, execution={"priority": -1}).id)
     calls = [server.jobs.WatchJob(request) for _ in range(990)]
     for call in calls:
         next(call)

@@ -145,8 +145,8 @@ def test_a_temporary_upload_goes_when_it_is_old_and_nothing_holds_it(start_serve
     time.sleep(2)
     wire.upload_model(server, CLASSIFIER)  # an upload clears out the old ones
     assert wire.stored_files(server) == {*kept, needed}
-    wire.cancel(server, job.id)
-    assert wire.stored_files(server) == kept
+    latest = wire.cancel(server, job.id).result_model_id
+    assert wire.stored_files(server) == {*kept, latest}
 
 
 @pytest.mark.parametrize("kind", ["model", "dataset"])

@@ -303,6 +303,8 @@ typedef struct {
     int64_t steps_per_execution;
     int64_t unrolled_steps_per_execution;
     int64_t threads;
+    const char *yield_every; /* "auto", "batch", "epoch", "never", or milliseconds like "50" */
+    int64_t priority;
     /* For an evaluation or a prediction. */
     int64_t steps;
     /* For a fit. */
@@ -350,7 +352,8 @@ typedef enum {
     FITD_JOB_RUNNING = 2,
     FITD_JOB_SUCCEEDED = 3,
     FITD_JOB_FAILED = 4,
-    FITD_JOB_CANCELLED = 5
+    FITD_JOB_CANCELLED = 5,
+    FITD_JOB_PAUSED = 6
 } fitd_job_state;
 
 typedef struct {
@@ -375,7 +378,7 @@ typedef struct {
     fitd_code error_code; /* why it failed */
     const char *error_message;
     const char *model_name;
-    const char *result_model_id;   /* once a fit has succeeded */
+    const char *result_model_id;   /* once a fit has succeeded, or is cancelled */
     const fitd_progress *progress; /* NULL before the first batch */
     const fitd_metric *logs;       /* of the last finished epoch, or an evaluation's result */
     size_t log_count;
@@ -388,6 +391,8 @@ typedef struct {
     size_t recent_loss_count;
     double remaining_seconds; /* an estimate for a running job, or 0 */
     const char *owner;
+    int64_t priority;
+    const char *waiting_reason; /* empty unless it should compute and cannot at this moment */
 } fitd_job;
 
 typedef struct {
@@ -449,8 +454,11 @@ FITD_CALL fitd_error *fitd_submit_job(fitd_client *client, fitd_job_kind kind,
                                       const fitd_request *request, fitd_job **job);
 FITD_CALL fitd_error *fitd_get_job(fitd_client *client, const char *id, fitd_job **job);
 FITD_CALL fitd_error *fitd_list_jobs(fitd_client *client, size_t limit, fitd_job_list **list);
-/* Asks the job to stop. It has stopped when its state says so. */
+/* These ask the job to stop for good, to stand still, and to go on. It has done so when its state
+ * says so. */
 FITD_CALL fitd_error *fitd_cancel_job(fitd_client *client, const char *id, fitd_job **job);
+FITD_CALL fitd_error *fitd_pause_job(fitd_client *client, const char *id, fitd_job **job);
+FITD_CALL fitd_error *fitd_resume_job(fitd_client *client, const char *id, fitd_job **job);
 FITD_CALL fitd_error *fitd_delete_job(fitd_client *client, const char *id);
 
 /* The server */

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import tempfile
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
@@ -117,8 +118,13 @@ class Job:
 
     @property
     def state(self) -> str:
-        """One of "queued", "running", "succeeded", "failed" and "cancelled"."""
+        """One of "queued", "running", "paused", "succeeded", "failed" and "cancelled"."""
         return _state(self._current())
+
+    @property
+    def waiting_reason(self) -> str | None:
+        """Why a queued or running job is not computing at this moment."""
+        return self._current().waiting_reason or None
 
     @property
     def logs(self) -> dict[str, float]:
@@ -242,9 +248,27 @@ class Job:
             raise Error(grpc.StatusCode.CANCELLED, f"job {self.id} was cancelled")
 
     def cancel(self) -> None:
-        """Asks the job to stop. It has stopped when `state` says so."""
-        with self._connection.errors():
-            self._connection.jobs.CancelJob(job_pb2.CancelJobRequest(job_id=self.id))
+        """Stops the job for good. A fit that has started keeps its latest weights for `download`."""
+        self._ask(self._connection.jobs.CancelJob, job_pb2.CancelJobRequest(job_id=self.id))
+
+    def pause(self) -> None:
+        """Makes the job stand still until `resume`, also across restarts of the server."""
+        request = job_pb2.PauseJobRequest(job_id=self.id)
+        self._ask(self._connection.jobs.PauseJob, request, "paused")
+
+    def resume(self) -> None:
+        """Lets a paused job go on, to the result that it would have had."""
+        request = job_pb2.ResumeJobRequest(job_id=self.id)
+        self._ask(self._connection.jobs.ResumeJob, request, "queued", "running")
+
+    def _ask(self, call: Callable[[Any], Any], request: Any, *states: str) -> None:
+        """Asks until the job is in one of those states or has ended."""
+        for attempt in itertools.count():
+            with self._connection.errors():
+                self._message = call(request).job
+            if _state(self._message) in (*states, *_FINAL_STATES):
+                return
+            time.sleep(min(0.005 * (attempt + 1), 0.2))
 
     def delete(self) -> None:
         """Deletes a finished job from the server, with its events and its result."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import numbers
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -25,6 +27,8 @@ class RunOptions(CompileOptions, total=False):
     steps_per_execution: int | None
     unrolled_steps_per_execution: int | None
     threads: int | None
+    yield_every: Literal["auto", "batch", "epoch", "never"] | float | None
+    priority: int | None
 
 
 class PredictOptions(TypedDict, total=False):
@@ -149,7 +153,16 @@ def execution_options(model: Any, options: Mapping[str, Any]) -> job_pb2.Executi
         steps_per_execution=whole_number("steps_per_execution", steps),
         unrolled_steps_per_execution=whole_number("unrolled_steps_per_execution", unrolled),
         threads=whole_number("threads", options.get("threads"), bits=31),
+        priority=whole_number("priority", options.get("priority"), least=-(1 << 31), bits=31),
     )
+    every = options.get("yield_every")
+    if isinstance(every, str) and every in ("auto", "batch", "epoch", "never"):
+        execution.yield_every = getattr(job_pb2, f"YIELD_EVERY_{every.upper()}")
+    elif isinstance(every, numbers.Real) and every is not True and 0 < float(every) < math.inf:
+        execution.yield_every_ms = float(every)
+    elif every is not None:
+        choices = '"auto", "batch", "epoch", "never" or a positive number of milliseconds'
+        raise invalid(f"yield_every must be {choices}, not {every!r}")
     if options.get("seed") is not None:
         execution.seed = whole_number("seed", options["seed"], least=0, bits=64)
     return execution

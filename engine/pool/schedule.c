@@ -1,0 +1,533 @@
+/* Every decision is made afresh. It walks the entries, best first, and deals out cores and workers
+ * as if all were free. An entry that gets its share starts as soon as that is really free, and a
+ * running one that gets none is asked to give its cores back. The order is:
+ *
+ *   1. tasks that must finish a step before they stop;
+ *   2. urgent tasks, oldest first, though a long one lets the others by;
+ *   3. the rest: owners by how little they have used the cores of late, and each owner's tasks by
+ *      priority, and then by the same measure. So equals take turns, and a new task starts at once.
+ *
+ * The last two change places for a moment whenever urgent tasks have kept the rest waiting. */
+#include "engine/pool/schedule.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/checked.h"
+
+static const double slice_seconds = 0.25, urgent_slice_seconds = 0.05;
+static const double fading_seconds = 2, negligible_seconds = 0.05;
+/* A flood of urgent tasks leaves the rest 10 ms in every 40. */
+static const double debt_limit = 0.03, repayment_rate = 3;
+static const double settling_seconds = 0.5, settling_seconds_at_exit = 4;
+static const double delay_seconds = 1;
+static const double reclaiming_seconds = 3; /* after which held memory is taken to stay */
+
+enum {
+    LEAST_TURN_TAKERS = 8,     /* of one owner; the more there are, the later each ends */
+    PASSABLE_URGENT_TASKS = 8, /* that are open and wait for memory */
+};
+
+typedef struct Owner {
+    LIST_ENTRY(Owner) link;
+    int entries;
+    Usage usage;
+    int ranked_tasks, ranked_cores; /* so far, during a ranking */
+    char name[];
+} Owner;
+
+/* Entries */
+
+void schedule_init(Schedule *s) {
+    s->free_cores = s->cores;
+    s->free_workers = s->workers;
+    TAILQ_INIT(&s->granted);
+    TAILQ_INIT(&s->chores);
+    TAILQ_INIT(&s->urgent);
+    TAILQ_INIT(&s->ordinary);
+}
+
+void schedule_clear(Schedule *s) {
+    for (Owner *owner = LIST_FIRST(&s->owners), *next; owner; owner = next) {
+        next = LIST_NEXT(owner, link);
+        free(owner);
+    }
+    free((void *)s->order);
+}
+
+static Owner *find_owner(Schedule *s, const char *name) {
+    Owner *owner = LIST_FIRST(&s->owners);
+    while (owner && strcmp(owner->name, name) != 0) owner = LIST_NEXT(owner, link);
+    if (owner || !(owner = calloc(1, sizeof *owner + strlen(name) + 1))) return owner;
+    memcpy(owner->name, name, strlen(name));
+    LIST_INSERT_HEAD(&s->owners, owner, link);
+    return owner;
+}
+
+static Status add_ordinary(Schedule *s, Entry *entry) {
+    if (s->entry_count >= s->order_capacity) {
+        const int capacity = 2 * s->entry_count + 16;
+        Entry **order = (Entry **)realloc((void *)s->order, (size_t)capacity * sizeof *order);
+        if (!order) return status_out_of_memory();
+        s->order = order;
+        s->order_capacity = capacity;
+    }
+    entry->owner = find_owner(s, entry->request.owner ? entry->request.owner : "");
+    if (!entry->owner) return status_out_of_memory();
+    entry->owner->entries++;
+    Entry *before = TAILQ_LAST(&s->ordinary, Queue);
+    while (before && before->request.priority < entry->request.priority)
+        before = TAILQ_PREV(before, Queue, link);
+    if (before)
+        TAILQ_INSERT_AFTER(&s->ordinary, before, entry, link);
+    else
+        TAILQ_INSERT_HEAD(&s->ordinary, entry, link);
+    s->stale = true;
+    return OK;
+}
+
+Status schedule_add(Schedule *s, Entry *entry, double now) {
+    entry->paused = entry->knows_pause = entry->request.paused;
+    entry->knows_delay = !entry->request.task->tell;
+    entry->submit_time = now;
+    Status status = entry->request.urgent ? OK : add_ordinary(s, entry);
+    if (entry->request.urgent) TAILQ_INSERT_TAIL(&s->urgent, entry, link);
+    s->entry_count += !status;
+    return status;
+}
+
+/* Before it is open, also what it turned out to need the last time. */
+static int64_t host_bytes(const Schedule *s, const Entry *e) {
+    const int64_t opening = min_i64(e->request.open_bytes, s->memory.limit - s->memory.held);
+    return e->open ? e->needs.host_bytes : max_i64(e->needs.host_bytes, opening);
+}
+
+static void book(Account *account, int64_t bytes, bool passing) {
+    account->used += bytes;
+    if (passing) account->passing += bytes;
+}
+
+static void admit(Schedule *s, Entry *e) {
+    e->admitted = true;
+    e->passed = !e->request.urgent && (s->memory.awaited || e->seat->memory.awaited);
+    e->booked = (JobNeeds){.host_bytes = host_bytes(s, e), .device_bytes = e->needs.device_bytes};
+    book(&s->memory, e->booked.host_bytes, e->passed);
+    book(&e->seat->memory, e->booked.device_bytes, e->passed);
+}
+
+static void dismiss(Schedule *s, Entry *e) {
+    if (!e->admitted) return;
+    e->admitted = false;
+    book(&s->memory, -e->booked.host_bytes, e->passed);
+    book(&e->seat->memory, -e->booked.device_bytes, e->passed);
+}
+
+void schedule_remove(Schedule *s, Entry *entry) {
+    dismiss(s, entry);
+    if (entry->seat) entry->seat->tasks--;
+    TAILQ_REMOVE(entry->owner ? &s->ordinary : &s->urgent, entry, link);
+    s->entry_count--;
+    if (!entry->owner) return;
+    entry->owner->entries--;
+    s->stale = true;
+}
+
+Entry *schedule_find(const Schedule *s, uint64_t ticket) {
+    const struct Queue *queues[] = {&s->urgent, &s->ordinary};
+    for (int q = 0; q < COUNT_OF(queues); q++)
+        for (Entry *e = TAILQ_FIRST(queues[q]); e; e = TAILQ_NEXT(e, link))
+            if (e->ticket == ticket) return e;
+    return NULL;
+}
+
+static bool must_stop(const Schedule *s, const Entry *e) {
+    return s->stopping || e->cancelled || e->paused;
+}
+
+void schedule_note_wish(Schedule *s, Entry *entry, double now) {
+    s->stale = s->stale || entry->owner;
+    if (!must_stop(s, entry)) return;
+    entry->stop_time = now + (s->stopping ? settling_seconds_at_exit : settling_seconds);
+    if (entry->duty == DUTY_ADVANCE && !entry->turn.last)
+        atomic_store(&entry->turn.interrupt, true);
+}
+
+void schedule_stop(Schedule *s, double now) {
+    s->stopping = true;
+    const struct Queue *queues[] = {&s->urgent, &s->ordinary};
+    for (int q = 0; q < COUNT_OF(queues); q++)
+        for (Entry *e = TAILQ_FIRST(queues[q]); e; e = TAILQ_NEXT(e, link))
+            if (!e->cancelled && !e->paused) schedule_note_wish(s, e, now);
+    s->stale = true;
+}
+
+/* Ranking */
+
+static int cores_wanted(const Entry *e) {
+    return e->cores ? e->cores : e->duty == DUTY_NONE && e->open ? e->needs.threads : 1;
+}
+
+static void charge(Entry *e, double now) {
+    const double used = e->cores * (now - e->charge_time);
+    e->charge_time = now;
+    e->usage.fresh += used;
+    if (e->owner) e->owner->usage.fresh += used;
+}
+
+/* `fresh` counts as spread evenly over the time that has passed. */
+static void fade(Usage *usage, double seconds) {
+    const double age = fmax(seconds / fading_seconds, 1e-9);
+    usage->recent = usage->recent * exp(-age) - usage->fresh * expm1(-age) / age;
+    usage->fresh = 0;
+}
+
+/* Among those that have hardly run, the oldest is first, so new tasks cannot starve it. */
+static double standing(const Usage *usage, int cores) {
+    return usage->recent < negligible_seconds * cores ? 0 : usage->recent;
+}
+
+static int by_rank(const void *first, const void *second) {
+    const Entry *a = *(Entry *const *)first, *b = *(Entry *const *)second;
+    if (a->rank != b->rank) return a->rank < b->rank ? -1 : 1;
+    return a->ticket < b->ticket ? -1 : 1;
+}
+
+static int by_priority(const void *first, const void *second) {
+    const int a = (*(Entry *const *)first)->request.priority;
+    const int b = (*(Entry *const *)second)->request.priority;
+    return a == b ? by_rank(first, second) : a > b ? -1 : 1;
+}
+
+static void fade_owners(Schedule *s, double seconds) {
+    for (Owner *owner = LIST_FIRST(&s->owners), *next; owner; owner = next) {
+        next = LIST_NEXT(owner, link);
+        fade(&owner->usage, seconds);
+        owner->ranked_tasks = owner->ranked_cores = 0;
+        if (owner->entries || standing(&owner->usage, 1) > 0) continue;
+        LIST_REMOVE(owner, link);
+        free(owner);
+    }
+}
+
+static bool is_overdue_news(const Entry *e, double now) {
+    return !e->knows_delay && !e->started && !e->paused && now >= e->submit_time + delay_seconds;
+}
+
+/* A task that waits for its client is not counted, since the client may be waiting for another. */
+static bool takes_part(const Schedule *s, Entry *e) {
+    const bool competes = !e->paused && e->wake_time == 0 && e->duty != DUTY_CLOSE;
+    const int most = (int)max_i64(LEAST_TURN_TAKERS, 2 * (int64_t)s->workers);
+    if (competes && e->owner->ranked_tasks++ < most) return true;
+    return e->open || e->duty || s->stopping || e->cancelled || e->paused != e->knows_pause;
+}
+
+static void assign(Schedule *s, Entry *e, Duty duty) {
+    e->duty = duty;
+    TAILQ_INSERT_TAIL(e->cores ? &s->granted : &s->chores, e, duty_link);
+}
+
+static void tell(Schedule *s, Entry *e, PoolNews news) {
+    e->news = news;
+    e->knows_delay = e->knows_delay || news == NEWS_DELAYED;
+    assign(s, e, DUTY_TELL);
+}
+
+static void rank(Schedule *s, double now) {
+    s->order_count = 0;
+    for (Entry *e = TAILQ_FIRST(&s->ordinary); e; e = TAILQ_NEXT(e, link))
+        if (e->cores) charge(e, now);
+    fade_owners(s, now - s->rank_time);
+    s->has_backlog = false;
+    for (Entry *e = TAILQ_FIRST(&s->ordinary); e; e = TAILQ_NEXT(e, link)) {
+        if (takes_part(s, e)) {
+            fade(&e->usage, now - s->rank_time);
+            e->rank = standing(&e->usage, cores_wanted(e));
+            s->order[s->order_count++] = e;
+        } else if (!e->paused) {
+            s->has_backlog = true;
+            e->awaited = FOR_OWNERS_TASKS;
+            if (is_overdue_news(e, now)) tell(s, e, NEWS_DELAYED);
+        }
+    }
+    s->rank_time = now;
+    s->stale = false;
+    if (!s->order_count) return;
+    qsort((void *)s->order, (size_t)s->order_count, sizeof *s->order, by_priority);
+    for (int i = 0; i < s->order_count; i++) {
+        Entry *e = s->order[i];
+        e->rank = standing(&e->owner->usage, 1) + e->owner->ranked_cores * slice_seconds;
+        e->owner->ranked_cores += cores_wanted(e);
+    }
+    qsort((void *)s->order, (size_t)s->order_count, sizeof *s->order, by_rank);
+}
+
+/* Deciding */
+
+typedef struct {
+    double now, next_time;
+    int cores, workers; /* left to deal out */
+    int open_without_memory;
+    bool contended;
+} Deal;
+
+static void look_again(Deal *deal, double time) {
+    deal->next_time = fmin(deal->next_time, time);
+}
+
+/* Ordinary tasks leave a tenth for urgent ones, unless one needs it all for itself. They pass a
+ * task that waits for memory only as far as it will still fit beside them. */
+static bool has_room(const Account *account, int64_t wanted, bool urgent) {
+    const int64_t limit = urgent ? account->limit : account->limit - account->limit / 10;
+    if (wanted == 0) return true;
+    if (account->used == account->held) return wanted <= account->limit - account->held;
+    if (wanted > limit - account->used) return false;
+    return urgent || !account->awaited || wanted <= limit - account->awaited - account->passing;
+}
+
+static bool is_crowded_out(Entry *e, bool crowded, Deal *deal) {
+    if (!crowded || e->crowded_time == 0) e->crowded_time = crowded ? deal->now : 0;
+    e->crowded_out = crowded && deal->now >= e->crowded_time + reclaiming_seconds;
+    if (crowded && !e->crowded_out) look_again(deal, e->crowded_time + reclaiming_seconds);
+    return e->crowded_out;
+}
+
+static bool finds_memory(Schedule *s, Entry *e, Deal *deal) {
+    const bool urgent = e->request.urgent;
+    const bool on_host = has_room(&s->memory, host_bytes(s, e), urgent);
+    if (on_host && (!e->seat || has_room(&e->seat->memory, e->needs.device_bytes, urgent))) {
+        e->crowded_time = 0;
+        if (e->open) admit(s, e);
+        return e->open || !urgent || deal->open_without_memory <= PASSABLE_URGENT_TASKS;
+    }
+    Account *account = on_host ? &e->seat->memory : &s->memory;
+    const int64_t wanted = on_host ? e->needs.device_bytes : host_bytes(s, e);
+    if (!account->awaited) account->awaited = wanted;
+    e->awaited = on_host ? FOR_DEVICE_MEMORY : FOR_HOST_MEMORY;
+    s->lacks_memory = true;
+    deal->open_without_memory += e->open;
+    if (is_crowded_out(e, wanted > account->limit - account->held, deal))
+        assign(s, e, DUTY_CLOSE);
+    else if (e->open && e->request.task->shelve && !e->keeps_memory)
+        assign(s, e, DUTY_SHELVE);
+    return false;
+}
+
+static Seat *choose_seat(const Schedule *s, const Device *device) {
+    Seat *best = s->seats;
+    for (Seat *seat = s->seats; seat < s->seats + s->seat_count; seat++)
+        if (device ? seat->device == device : seat->tasks < best->tasks) best = seat;
+    return best;
+}
+
+static void grant(Schedule *s, Entry *e, double now) {
+    if (!e->seat) {
+        e->seat = choose_seat(s, e->request.device);
+        e->seat->tasks++;
+    }
+    if (!e->admitted) admit(s, e);
+    e->cores = cores_wanted(e);
+    s->free_cores -= e->cores;
+    s->free_workers--;
+    e->turn = (Turn){.last = must_stop(s, e)};
+    e->started = e->started || e->open;
+    e->woken = e->keeps_memory = false;
+    e->awaited = FOR_NOTHING;
+    e->charge_time = now;
+    e->due_time = 0;
+    assign(s, e, e->open ? DUTY_ADVANCE : DUTY_OPEN);
+}
+
+static void ask_back(Entry *e, Deal *deal) {
+    if (e->duty != DUTY_ADVANCE) return;
+    if (e->due_time == 0) e->due_time = deal->now + e->needs.notice;
+    atomic_store(&e->turn.wanted, true);
+    if (deal->now >= e->due_time)
+        atomic_store(&e->turn.interrupt, true);
+    else
+        look_again(deal, e->due_time);
+}
+
+static void deal_to(Schedule *s, Entry *e, Deal *deal) {
+    const int cores = cores_wanted(e);
+    if (!e->cores) e->awaited = s->free_cores < cores || s->free_workers ? FOR_CORES : FOR_WORKER;
+    if (cores > deal->cores || !deal->workers) {
+        deal->contended = true;
+        ask_back(e, deal);
+        return;
+    }
+    deal->cores -= cores;
+    deal->workers--;
+    if (e->cores) {
+        e->due_time = 0;
+        atomic_store(&e->turn.wanted, false);
+    } else if (cores <= s->free_cores && s->free_workers) {
+        grant(s, e, deal->now);
+    }
+}
+
+/* Whether it runs, and will go on whatever is decided. */
+static bool keeps_cores(const Schedule *s, const Entry *e) {
+    if (e->duty != DUTY_ADVANCE) return false;
+    return e->turn.last || (e->needs.never_yields && !must_stop(s, e));
+}
+
+/* The chores of an entry that has no duty, and the last turn of one that must stop. */
+static void attend(Schedule *s, Entry *e, Deal *deal) {
+    const PoolTask *task = e->request.task;
+    if (e->duty) return;
+    if (e->wake_time <= deal->now) e->wake_time = 0;
+    if (must_stop(s, e) && e->turn.mid_step && deal->now < e->stop_time) {
+        deal_to(s, e, deal);
+        look_again(deal, e->stop_time);
+    } else if (s->stopping || e->cancelled) {
+        assign(s, e, DUTY_CLOSE);
+    } else if (e->paused && e->open && task->shelve && !e->keeps_memory) {
+        assign(s, e, DUTY_SHELVE);
+    } else if (e->paused != e->knows_pause) {
+        e->knows_pause = e->paused;
+        if (task->tell) tell(s, e, e->paused ? NEWS_PAUSED : NEWS_RESUMED);
+    } else if (e->wake_time > 0 && !e->paused) {
+        look_again(deal, e->wake_time);
+    }
+}
+
+/* Tells whether it wants cores, and has none. */
+static bool consider(Schedule *s, Entry *e, Deal *deal) {
+    if (e->cores && !keeps_cores(s, e)) deal_to(s, e, deal);
+    if (e->duty || must_stop(s, e) || e->wake_time > 0) return false;
+    const bool ready = e->admitted || finds_memory(s, e, deal);
+    if (ready) deal_to(s, e, deal);
+    if (!e->duty && is_overdue_news(e, deal->now)) tell(s, e, NEWS_DELAYED);
+    return ready && !e->cores;
+}
+
+/* Tells whether the first that could run is left waiting. */
+static bool consider_ordinary(Schedule *s, Deal *deal) {
+    bool runs = false, waits = false;
+    for (int i = 0; i < s->order_count; i++) {
+        Entry *e = s->order[i];
+        if (consider(s, e, deal) && !runs) waits = true;
+        runs = runs || e->cores;
+        deal->contended = deal->contended || (!e->started && !e->paused);
+    }
+    return waits;
+}
+
+/* Tells whether one of them runs. */
+static bool consider_urgent(Schedule *s, Deal *deal) {
+    bool runs = false;
+    for (Entry *e = TAILQ_FIRST(&s->urgent); e; e = TAILQ_NEXT(e, link)) {
+        consider(s, e, deal);
+        runs = runs || e->cores;
+    }
+    return runs;
+}
+
+static void let_others_by(Schedule *s, Deal *deal) {
+    const Entry *last = TAILQ_LAST(&s->urgent, Queue);
+    for (Entry *e = TAILQ_FIRST(&s->urgent), *next; e != last; e = next) {
+        next = TAILQ_NEXT(e, link);
+        if (!e->cores) continue;
+        charge(e, deal->now);
+        if (e->usage.fresh < urgent_slice_seconds * e->cores) continue;
+        e->usage.fresh = 0;
+        TAILQ_REMOVE(&s->urgent, e, link);
+        TAILQ_INSERT_TAIL(&s->urgent, e, link);
+    }
+}
+
+static void settle_debt(Schedule *s, double now) {
+    const double seconds = now - s->decision_time;
+    s->decision_time = now;
+    s->debt += s->starving ? seconds : -repayment_rate * seconds;
+    s->debt = fmin(fmax(s->debt, 0), debt_limit);
+    s->repaying = s->debt >= debt_limit || (s->repaying && s->debt > 0);
+}
+
+static void set_aside_kept_cores(Schedule *s, Entry *e, Deal *deal) {
+    if (!keeps_cores(s, e)) return;
+    deal->cores -= e->cores;
+    deal->workers--;
+    if (!e->turn.last) return;
+    if (deal->now >= e->stop_time)
+        atomic_store(&e->turn.interrupt, true);
+    else
+        look_again(deal, e->stop_time);
+}
+
+static void for_each(Schedule *s, void (*visit)(Schedule *s, Entry *e, Deal *deal), Deal *deal) {
+    for (Entry *e = TAILQ_FIRST(&s->urgent); e; e = TAILQ_NEXT(e, link)) visit(s, e, deal);
+    for (int i = 0; i < s->order_count; i++) visit(s, s->order[i], deal);
+}
+
+double schedule_decide(Schedule *s, double now) {
+    Deal deal = {.now = now, .next_time = INFINITY, .cores = s->cores, .workers = s->workers};
+    if (s->stale || now >= s->rank_time + slice_seconds) rank(s, now);
+    settle_debt(s, now);
+    let_others_by(s, &deal);
+    s->lacks_memory = false;
+    s->memory.awaited = 0;
+    for (int i = 0; i < s->seat_count; i++) s->seats[i].memory.awaited = 0;
+
+    for_each(s, set_aside_kept_cores, &deal);
+    for_each(s, attend, &deal);
+    bool waits = s->repaying && consider_ordinary(s, &deal);
+    const bool urgent_runs = consider_urgent(s, &deal);
+    if (!s->repaying) waits = consider_ordinary(s, &deal);
+
+    s->starving = waits && urgent_runs;
+    const double tick = 1e-4; /* so that rounding cannot leave a little of the debt */
+    if (s->starving && !s->repaying) look_again(&deal, now + debt_limit - s->debt + tick);
+    if (!s->starving && s->repaying) look_again(&deal, now + s->debt / repayment_rate + tick);
+    if (deal.contended && urgent_runs) look_again(&deal, now + urgent_slice_seconds);
+    if (deal.contended || s->has_backlog) look_again(&deal, s->rank_time + slice_seconds);
+    return deal.next_time;
+}
+
+void schedule_return(Schedule *s, Entry *e, bool ends, double now) {
+    const Duty duty = e->duty;
+    if (e->cores) {
+        charge(e, now);
+        s->free_cores += e->cores;
+        s->free_workers++;
+        e->cores = 0;
+    }
+    e->duty = ends ? DUTY_CLOSE : DUTY_NONE;
+    if (duty == DUTY_SHELVE) e->keeps_memory = e->open;
+    if (duty == DUTY_SHELVE && !e->open) e->wake_time = 0;
+    if (!ends && (duty == DUTY_OPEN || !e->open)) dismiss(s, e);
+    if (duty == DUTY_ADVANCE && e->turn.wait > 0 && !e->woken) e->wake_time = now + e->turn.wait;
+    if (e->owner && s->has_backlog && (ends || e->wake_time > 0)) s->stale = true;
+}
+
+PoolReason schedule_explain(const Schedule *s, const Entry *e) {
+    PoolReason reason = {""};
+    char *text = reason.text;
+    const size_t size = sizeof reason.text;
+    const bool on_host = e->awaited == FOR_HOST_MEMORY;
+    if (e->cores || (must_stop(s, e) && !e->crowded_out)) return reason;
+    if (e->wake_time > 0) {
+        snprintf(text, size, "its client has not answered a callback yet");
+    } else if (e->awaited == FOR_OWNERS_TASKS) {
+        snprintf(text, size, "its owner's other jobs come first, by priority or by age");
+    } else if (e->awaited == FOR_WORKER) {
+        snprintf(text, size, "other jobs have every worker (--workers %d)", s->workers);
+    } else if (e->awaited == FOR_CORES) {
+        snprintf(text, size, "it needs %d of the %d cores, and it is the turn of other jobs",
+                 cores_wanted(e), s->cores);
+    } else if (e->awaited != FOR_NOTHING) {
+        const Account *account = on_host ? &s->memory : &e->seat->memory;
+        const int64_t wanted = on_host ? host_bytes(s, e) : e->needs.device_bytes;
+        snprintf(text, size,
+                 "it needs %" PRId64 " bytes of %s memory, and %s hold %" PRId64 " of %" PRId64
+                 "%s",
+                 wanted, on_host ? "host" : e->seat->device->name,
+                 e->crowded_time > 0 ? "published models" : "other jobs",
+                 e->crowded_time > 0 ? account->held : account->used, account->limit,
+                 wanted < account->awaited ? " and wait for more" : "");
+    }
+    return reason;
+}
