@@ -301,7 +301,8 @@ Status job_finish_step(Job *job) {
     Status status = ops->enter(job->stream);
     if (status) return status;
     instance_insist_on_step(job->instance);
-    status = stages[job->stage](job, &(atomic_bool){true});
+    const atomic_bool interrupt = true;
+    status = stages[job->stage](job, &interrupt);
     ops->leave(job->stream);
     return status;
 }

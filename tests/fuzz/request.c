@@ -2,6 +2,9 @@
  * then taken as the handlers take them. */
 #include <fitd/v1/job.pb-c.h>
 #include <fitd/v1/predict.pb-c.h>
+#include <fitd/v1/server.pb-c.h>
+#include <fitd/v1/serving.pb-c.h>
+#include <inference/inference.pb-c.h>
 #include <string.h>
 
 #include "common/checked.h"
@@ -14,6 +17,9 @@ static const ProtobufCServiceDescriptor *const services[] = {
     &fitd__v1__job_service__descriptor,
     &fitd__v1__model_service__descriptor,
     &fitd__v1__prediction_service__descriptor,
+    &fitd__v1__server_service__descriptor,
+    &fitd__v1__serving_service__descriptor,
+    &inference__grpcinference_service__descriptor,
 };
 
 static Status take_tensors(const Fitd__V1__Tensors *message, Arena *arena) {
