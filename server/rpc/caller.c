@@ -1,6 +1,5 @@
 #include "server/rpc/caller.h"
 
-#include <grpc/support/alloc.h>
 #include <string.h>
 
 Caller caller_identify(const grpc_metadata_array *metadata, Tokens *tokens) {
@@ -19,7 +18,12 @@ Caller caller_identify(const grpc_metadata_array *metadata, Tokens *tokens) {
     return (Caller){0};
 }
 
-static Status refusal(const Caller *caller, const RpcMethod *method) {
+Status caller_admit(Caller *caller, Tokens *tokens, const RpcMethod *method) {
+    if (caller_is_unknown(caller)) {
+        tokens_refresh(tokens);
+        caller->user = tokens_find(tokens, &caller->hash);
+    }
+    if (caller->user.role >= method->role) return OK;
     if (!caller->has_token)
         return status_new(STATUS_UNAUTHENTICATED,
                           "the server needs a token: set FITD_TOKEN, or send the header "
@@ -29,21 +33,6 @@ static Status refusal(const Caller *caller, const RpcMethod *method) {
     return status_new(STATUS_PERMISSION_DENIED, "%s needs the role %s, and %s has the role %s",
                       method->name, access_role_name(method->role), caller->user.name,
                       access_role_name(caller->user.role));
-}
-
-Status caller_admit(Caller *caller, const RpcOptions *options, const RpcMethod *method,
-                    grpc_call *call) {
-    if (caller_is_unknown(caller)) {
-        tokens_refresh(options->tokens);
-        caller->user = tokens_find(options->tokens, &caller->hash);
-    }
-    if (caller->user.role >= method->role) return OK;
-    Status status = refusal(caller, method);
-    char *peer = grpc_call_get_peer(call);
-    log_printf(options->logger, LOG_WARNING, "refused %s from %s: %s", method->name, peer,
-               caller->has_token ? status_message(status) : "it has no token");
-    gpr_free(peer);
-    return status;
 }
 
 Status caller_recheck(const Caller *caller, Tokens *tokens) {

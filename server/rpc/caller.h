@@ -1,4 +1,5 @@
-/* Who makes a call, and whether they may. For rpc.c. With NULL for `tokens`, anyone is an admin. */
+/* Who makes a call, and whether they may. For call.c. With NULL for `tokens`, anyone is an admin.
+ */
 #ifndef SERVER_RPC_CALLER_H
 #define SERVER_RPC_CALLER_H
 
@@ -20,9 +21,7 @@ static inline bool caller_is_unknown(const Caller *caller) {
     return caller->has_token && caller->user.role == ACCESS_NONE;
 }
 
-/* Logs a refusal, with the address that it came from. */
-MUST_CHECK Status caller_admit(Caller *caller, const RpcOptions *options, const RpcMethod *method,
-                               grpc_call *call);
+MUST_CHECK Status caller_admit(Caller *caller, Tokens *tokens, const RpcMethod *method);
 /* Fails if the token of a caller who was let in has since been removed or changed. */
 MUST_CHECK Status caller_recheck(const Caller *caller, Tokens *tokens);
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -133,7 +134,7 @@ def test_a_running_server_follows_the_file(start_server, tmp_path):
     assert not re.search("fitd_[0-9a-f]{8}", server.log)
 
 
-def test_strangers_cannot_take_the_users_calls(start_server, tmp_path):
+def test_strangers_can_neither_take_the_users_calls_nor_fill_the_log(start_server, tmp_path):
     token = add_token(tmp_path / "tokens", "alice", "train")
     server = start_server("--tokens", tmp_path / "tokens", "--max-calls", 3)
     watch = server.channel.unary_stream("/grpc.health.v1.Health/Watch")
@@ -143,6 +144,12 @@ def test_strangers_cannot_take_the_users_calls(start_server, tmp_path):
             calls.append(watch(b""))
             next(calls[-1])
     assert job_ids(user(server, token)) == []
+
+    began = time.monotonic()
+    for _ in range(50):
+        with fails(Code.UNAUTHENTICATED):
+            job_ids(server)
+    assert 1 <= server.log.count("refused") <= 1 + time.monotonic() - began
 
 
 def test_other_users_of_the_machine_cannot_read_a_directory_that_was_made_for_it(tmp_path):

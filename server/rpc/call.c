@@ -1,0 +1,426 @@
+#include "server/rpc/call.h"
+
+#include <grpc/byte_buffer.h>
+#include <grpc/byte_buffer_reader.h>
+#include <grpc/support/alloc.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/clock.h"
+
+enum {
+    STATUS_TEXT_BYTES = 6000, /* once percent-encoded; stock clients take 8 KB of metadata */
+    QUICK_REQUEST_BYTES = 64 << 10,
+    TURNS = 2,
+};
+
+static void call_destroy(RpcCall *call) {
+    Rpc *rpc = call->rpc;
+    int64_t *counted = call->counted;
+    grpc_byte_buffer_destroy(call->request);
+    grpc_byte_buffer_destroy(call->sending);
+    grpc_slice_unref(call->status_text);
+    grpc_metadata_array_destroy(&call->metadata);
+    grpc_call_details_destroy(&call->details);
+    if (call->core) grpc_call_unref(call->core);
+    free(call->state);
+    free(call);
+    pthread_mutex_lock(&rpc->lock);
+    if (counted) --*counted;
+    if (--rpc->calls == 0) pthread_cond_signal(&rpc->drained);
+    pthread_mutex_unlock(&rpc->lock);
+}
+
+Status call_post_accept(Rpc *rpc) {
+    RpcCall *call = calloc(1, sizeof *call);
+    if (!call) return status_out_of_memory();
+    call->rpc = rpc;
+    call->status_text = grpc_empty_slice();
+    grpc_call_details_init(&call->details);
+    grpc_metadata_array_init(&call->metadata);
+    for (int i = 0; i < OP_COUNT; i++) call->tags[i] = (Tag){call, (Operation)i};
+    pthread_mutex_lock(&rpc->lock);
+    rpc->calls++;
+    pthread_mutex_unlock(&rpc->lock);
+    grpc_call_error error =
+        grpc_server_request_call(rpc->server, &call->core, &call->details, &call->metadata,
+                                 rpc->queue, rpc->queue, &call->tags[OP_ACCEPT]);
+    if (error == GRPC_CALL_OK) return OK;
+    call_destroy(call);
+    return status_new(STATUS_INTERNAL, "%s", grpc_call_error_to_string(error));
+}
+
+static void start_batch(RpcCall *call, Operation operation, const grpc_op *ops, size_t count) {
+    Rpc *rpc = call->rpc;
+    pthread_mutex_lock(&rpc->lock);
+    call->in_flight[operation] = true;
+    pthread_mutex_unlock(&rpc->lock);
+    grpc_call_error error =
+        grpc_call_start_batch(call->core, ops, count, &call->tags[operation], NULL);
+    if (error == GRPC_CALL_OK) return;
+    log_printf(rpc->options.logger, LOG_ERROR, "gRPC: %s", grpc_call_error_to_string(error));
+    pthread_mutex_lock(&rpc->lock);
+    call->in_flight[operation] = false;
+    call->broken = true;
+    pthread_mutex_unlock(&rpc->lock);
+}
+
+static grpc_slice status_text(Status status, Arena *arena) {
+    const char *message = status_message(status);
+    size_t length = 0;
+    for (size_t encoded = 0; message[length] && encoded < STATUS_TEXT_BYTES; length++)
+        encoded +=
+            message[length] >= ' ' && message[length] <= '~' && message[length] != '%' ? 1 : 3;
+    const char *text = utf8_clean(message, length, arena);
+    return text ? grpc_slice_from_copied_string(text) : grpc_empty_slice();
+}
+
+/* Sends what a step has left: its response, the end of the call, or both. */
+static void flush(RpcCall *call, Status status) {
+    grpc_op ops[3];
+    size_t count = 0;
+    grpc_byte_buffer_destroy(call->sending);
+    call->sending = call->response;
+    call->response = NULL;
+    if (status) call->finished = true;
+    if (!call->sending && !call->finished) return;
+    if (!call->sent_metadata) ops[count++] = (grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA};
+    call->sent_metadata = true;
+    if (call->sending && !status)
+        ops[count++] = (grpc_op){GRPC_OP_SEND_MESSAGE, .data.send_message = {call->sending}};
+    if (call->finished) {
+        if (status) call->status_text = status_text(status, &call->scratch);
+        ops[count++] = (grpc_op){GRPC_OP_SEND_STATUS_FROM_SERVER,
+                                 .data.send_status_from_server = {
+                                     .status = (grpc_status_code)status_code(status),
+                                     .status_details = &call->status_text,
+                                 }};
+    }
+    if (status && call->method) {
+        bool ours =
+            status_code(status) == STATUS_INTERNAL || status_code(status) == STATUS_DATA_LOSS;
+        log_printf(call->rpc->options.logger, ours ? LOG_ERROR : LOG_DEBUG, "%s: %s: %s",
+                   call->method->name, status_code_name(status_code(status)),
+                   status_message(status));
+    }
+    start_batch(call, OP_SEND, ops, count);
+}
+
+static bool has_path(const RpcMethod *method, const char *path, size_t length) {
+    size_t service = strlen(method->service), name = strlen(method->name);
+    return length == service + name + 2 && path[0] == '/' && path[service + 1] == '/' &&
+           memcmp(path + 1, method->service, service) == 0 &&
+           memcmp(path + service + 2, method->name, name) == 0;
+}
+
+static bool take_place(RpcCall *call, const RpcMethod *method) {
+    Rpc *rpc = call->rpc;
+    int64_t *open =
+        method->role == ACCESS_NONE && rpc->options.tokens ? &rpc->open_to_all : &rpc->open;
+    pthread_mutex_lock(&rpc->lock);
+    bool fits = *open < rpc->options.calls;
+    *open += fits;
+    pthread_mutex_unlock(&rpc->lock);
+    call->counted = fits ? open : NULL;
+    return fits;
+}
+
+/* One a second is a warning, so that strangers cannot fill the log. */
+static void log_refusal(const RpcCall *call, const RpcMethod *method, Status refusal) {
+    Rpc *rpc = call->rpc;
+    pthread_mutex_lock(&rpc->lock);
+    const bool warns = call->began >= rpc->warned + 1;
+    if (warns) rpc->warned = call->began;
+    pthread_mutex_unlock(&rpc->lock);
+    char *peer = grpc_call_get_peer(call->core);
+    log_printf(rpc->options.logger, warns ? LOG_WARNING : LOG_DEBUG, "refused %s from %s: %s",
+               method->name, peer, call->caller.has_token ? status_message(refusal) : "no token");
+    gpr_free(peer);
+}
+
+/* Finds the call's method, and decides whether it may run. No request has been read yet. */
+static Status admit(RpcCall *call) {
+    const RpcOptions *options = &call->rpc->options;
+    const char *path = (const char *)GRPC_SLICE_START_PTR(call->details.method);
+    size_t length = GRPC_SLICE_LENGTH(call->details.method);
+    const RpcMethod *method = options->methods;
+    while (method->service && !has_path(method, path, length)) method++;
+    if (!method->service)
+        return status_new(STATUS_UNIMPLEMENTED, "there is no method %.*s", (int)length, path);
+    Status status = caller_admit(&call->caller, options->tokens, method);
+    if (status) {
+        log_refusal(call, method, status);
+        return status;
+    }
+    if (!take_place(call, method) && !(method->handler->immediate && method->kind == RPC_UNARY))
+        return status_new(STATUS_RESOURCE_EXHAUSTED,
+                          "the server has %" PRId64 " open calls, its limit (--max-calls)",
+                          options->calls);
+    if (method->handler->state_bytes && !(call->state = calloc(1, method->handler->state_bytes)))
+        return status_out_of_memory();
+    call->method = method;
+    return OK;
+}
+
+static Status step_start(RpcCall *call) {
+    call->started = true;
+    call->began = clock_seconds();
+    grpc_op op = {GRPC_OP_RECV_CLOSE_ON_SERVER, .data.recv_close_on_server = {&call->cancelled}};
+    start_batch(call, OP_CLOSE, &op, 1);
+    Status status = admit(call);
+    call->wants_request = !status;
+    return status;
+}
+
+static Status step_read(RpcCall *call) {
+    call->wants_request = false;
+    grpc_op op = {GRPC_OP_RECV_MESSAGE, .data.recv_message = {&call->request}};
+    start_batch(call, OP_RECEIVE, &op, 1);
+    return OK;
+}
+
+static Status unpack_request(const RpcCall *call, Arena *arena, void **request) {
+    grpc_byte_buffer_reader reader;
+    if (!grpc_byte_buffer_reader_init(&reader, call->request))
+        return INVALID("the request cannot be read");
+    grpc_slice bytes = grpc_byte_buffer_reader_readall(&reader);
+    grpc_byte_buffer_reader_destroy(&reader);
+    Status status = message_unpack_request(call->method->request, GRPC_SLICE_START_PTR(bytes),
+                                           GRPC_SLICE_LENGTH(bytes), arena, request);
+    grpc_slice_unref(bytes);
+    return status;
+}
+
+static Status step_receive(RpcCall *call) {
+    const RpcHandler *handler = call->method->handler;
+    bool streams = call->method->kind & RPC_CLIENT_STREAMS;
+    if (call->request || call->message) {
+        call->wants_request = streams;
+        Status status = call->request ? unpack_request(call, &call->scratch, &call->message) : OK;
+        grpc_byte_buffer_destroy(call->request);
+        call->request = NULL;
+        return status ? status : handler->receive(call, call->message);
+    }
+    if (!streams) return INVALID("the call has no request");
+    if (handler->end) return handler->end(call);
+    rpc_finish(call);
+    return OK;
+}
+
+static void release(RpcCall *call, StatusCode code) {
+    const RpcOptions *options = &call->rpc->options;
+    options->ended(options->context, call->method, code, clock_seconds() - call->began);
+    call->released = true;
+    if (call->method && call->method->handler->release) call->method->handler->release(call);
+    if (!call->finished) grpc_call_cancel(call->core, NULL); /* completes what is in flight */
+}
+
+/* Under the lock. */
+static void schedule(RpcCall *call) {
+    if (call->scheduled) return;
+    call->scheduled = true;
+    STAILQ_INSERT_TAIL(&call->rpc->runnable, call, link);
+    pthread_cond_signal(&call->rpc->work);
+}
+
+/* Under the lock, for a call in the line. */
+static bool has_turn(const RpcCall *call) {
+    const RpcCall *each = TAILQ_FIRST(&call->rpc->line);
+    for (int i = 1; i < TURNS && each != call; i++) each = TAILQ_NEXT(each, line_link);
+    return each == call;
+}
+
+/* Under the lock. */
+static void leave_line(RpcCall *call) {
+    call->in_line = false;
+    TAILQ_REMOVE(&call->rpc->line, call, line_link);
+    RpcCall *each = TAILQ_FIRST(&call->rpc->line);
+    for (int i = 0; each && i < TURNS; i++, each = TAILQ_NEXT(each, line_link)) schedule(each);
+}
+
+/* Under the lock. NULL if the call has to wait. */
+static Step *next_step(RpcCall *call) {
+    if (!call->started) return step_start;
+    if (call->finished || call->broken || call->in_flight[OP_SEND]) return NULL;
+    if (call->repeat) return has_turn(call) ? call->repeat : NULL;
+    if (call->woken && call->method->handler->resume) {
+        call->woken = false;
+        return call->method->handler->resume;
+    }
+    if (call->received) {
+        call->received = false;
+        return step_receive;
+    }
+    return call->wants_request ? step_read : NULL;
+}
+
+static void take_step(RpcCall *call, Step *step) {
+    call->missed_turn = false;
+    Status status = call->method ? caller_recheck(&call->caller, call->rpc->options.tokens) : OK;
+    if (!status) status = step(call);
+    if (call->missed_turn) {
+        call->repeat = step;
+    } else {
+        /* A client that hears of a failure finds nothing of the call left behind. */
+        if (status) call->finished = true;
+        if (call->finished) release(call, status_code(status));
+        flush(call, status);
+    }
+    status_free(status);
+}
+
+void call_run(RpcCall *call) {
+    pthread_mutex_t *lock = &call->rpc->lock;
+    pthread_mutex_lock(lock);
+    for (;;) {
+        Step *step = next_step(call);
+        if (!step && (call->released || !(call->finished || call->broken))) break;
+        pthread_mutex_unlock(lock);
+        call->repeat = NULL;
+        if (step)
+            take_step(call, step);
+        else
+            release(call, STATUS_CANCELLED);
+        if (!call->repeat) {
+            call->message = NULL;
+            arena_clear(&call->scratch);
+        }
+        pthread_mutex_lock(lock);
+        if (call->in_line && !call->repeat) leave_line(call);
+    }
+    call->scheduled = false;
+    bool over = call->released;
+    for (int i = 0; i < OP_COUNT; i++) over = over && !call->in_flight[i];
+    pthread_mutex_unlock(lock);
+    if (over) call_destroy(call);
+}
+
+/* Completions */
+
+void call_accepted(RpcCall *call) {
+    Rpc *rpc = call->rpc;
+    pthread_mutex_lock(&rpc->lock);
+    bool stopping = rpc->stopping;
+    pthread_mutex_unlock(&rpc->lock);
+    Status status = stopping ? OK : call_post_accept(rpc);
+    if (status)
+        log_printf(rpc->options.logger, LOG_ERROR, "cannot accept: %s", status_message(status));
+    status_free(status);
+    if (!call->core) {
+        call_destroy(call);
+        return;
+    }
+    call->caller = caller_identify(&call->metadata, rpc->options.tokens);
+    if (caller_is_unknown(&call->caller)) { /* its first step looks at the tokens' file */
+        pthread_mutex_lock(&rpc->lock);
+        schedule(call);
+        pthread_mutex_unlock(&rpc->lock);
+        return;
+    }
+    /* Nothing else knows the call yet. Its first steps only start operations, whose completions
+     * this same thread takes, so they need no handler thread. */
+    call->scheduled = true;
+    call_run(call);
+}
+
+/* Until the receipt is noted no step touches the request, though one may be using the scratch. */
+static bool has_quick_request(const RpcCall *call) {
+    if (!call->method->handler->is_quick || !call->request ||
+        grpc_byte_buffer_length(call->request) > QUICK_REQUEST_BYTES)
+        return false;
+    Arena arena = {0};
+    void *request = NULL;
+    Status status = unpack_request(call, &arena, &request);
+    const bool quick = !status && call->method->handler->is_quick(request);
+    status_free(status);
+    arena_clear(&arena);
+    return quick;
+}
+
+void call_completed(RpcCall *call, Operation operation, bool success) {
+    Rpc *rpc = call->rpc;
+    const bool quick = operation == OP_RECEIVE && success && has_quick_request(call);
+    pthread_mutex_lock(&rpc->lock);
+    call->in_flight[operation] = false;
+    if (!success || operation == OP_CLOSE) call->broken = true;
+    if (operation == OP_RECEIVE) call->received = true;
+    if (operation == OP_SEND) call->woken = true;
+    bool here = !call->scheduled && (call->released || quick || call->method->handler->immediate);
+    if (here)
+        call->scheduled = true;
+    else
+        schedule(call);
+    pthread_mutex_unlock(&rpc->lock);
+    if (here) call_run(call);
+}
+
+/* For handlers */
+
+void rpc_wake(RpcCall *call) {
+    pthread_mutex_lock(&call->rpc->lock);
+    call->woken = true;
+    if (!call->in_flight[OP_SEND]) schedule(call);
+    pthread_mutex_unlock(&call->rpc->lock);
+}
+
+void *rpc_context(const RpcCall *call) {
+    return call->rpc->options.context;
+}
+
+void *rpc_state(RpcCall *call) {
+    return call->state;
+}
+
+Arena *rpc_scratch(RpcCall *call) {
+    return &call->scratch;
+}
+
+const char *rpc_owner(const RpcCall *call) {
+    return call->caller.user.name;
+}
+
+AccessRole rpc_role(const RpcCall *call) {
+    return call->caller.user.role;
+}
+
+bool rpc_is_cancelled(const RpcCall *call) {
+    pthread_mutex_lock(&call->rpc->lock);
+    bool broken = call->broken;
+    pthread_mutex_unlock(&call->rpc->lock);
+    return broken;
+}
+
+Status rpc_take_turn(RpcCall *call) {
+    pthread_mutex_lock(&call->rpc->lock);
+    if (!call->in_line) TAILQ_INSERT_TAIL(&call->rpc->line, call, line_link);
+    call->in_line = true;
+    call->missed_turn = !has_turn(call);
+    pthread_mutex_unlock(&call->rpc->lock);
+    if (!call->missed_turn) return OK;
+    log_printf(call->rpc->options.logger, LOG_DEBUG, "%s: waits for its turn", call->method->name);
+    return status_new(STATUS_UNAVAILABLE, "the call waits for its turn");
+}
+
+void rpc_set_reading(RpcCall *call, bool reading) {
+    call->wants_request = reading;
+}
+
+Status rpc_send(RpcCall *call, const ProtobufCMessage *response) {
+    size_t size = protobuf_c_message_get_packed_size(response);
+    if (size > (size_t)call->rpc->options.message_bytes)
+        return status_new(STATUS_RESOURCE_EXHAUSTED,
+                          "the response has %zu bytes, and the limit is %" PRId64
+                          " (--max-message-size)",
+                          size, call->rpc->options.message_bytes);
+    grpc_slice bytes = grpc_slice_malloc(size);
+    protobuf_c_message_pack(response, GRPC_SLICE_START_PTR(bytes));
+    call->response = grpc_raw_byte_buffer_create(&bytes, 1);
+    grpc_slice_unref(bytes);
+    if (!(call->method->kind & RPC_SERVER_STREAMS)) rpc_finish(call);
+    return OK;
+}
+
+void rpc_finish(RpcCall *call) {
+    call->finished = true;
+}
