@@ -23,8 +23,16 @@ Status address_check(const Flags *flags, Host *host) {
     if (!flags->tls_cert != !flags->tls_key) return INVALID("--tls-cert and --tls-key go together");
     if (flags->tls_client_ca && !flags->tls_cert)
         return INVALID("--tls-client-ca needs --tls-cert and --tls-key");
+    Host metrics = {"localhost"};
     Status status = address_host("--listen", flags->listen, host);
-    if (status || flags->tokens || flags->insecure || host_is_loopback(host)) return status;
+    if (!status && flags->metrics_listen)
+        status = address_host("--metrics-listen", flags->metrics_listen, &metrics);
+    if (status || flags->insecure) return status;
+    if (!host_is_loopback(&metrics) && !flags->tokens)
+        return INVALID("--metrics-listen: %s is not a loopback address; a server that other "
+                       "machines reach needs --tokens FILE or --insecure",
+                       metrics.text);
+    if (flags->tokens || host_is_loopback(host)) return OK;
     return INVALID("%s is not a loopback address, and anyone who reaches it could use the server "
                    "and read its data; give --tokens FILE, or allow that with --insecure",
                    host->text);

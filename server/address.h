@@ -15,7 +15,7 @@ typedef struct {
 MUST_CHECK Status address_host(const char *option, const char *address, Host *host);
 bool host_is_loopback(const Host *host);
 
-/* Checks --listen, and the flags of TLS and tokens that go with it. */
+/* Checks --listen and --metrics-listen, and the flags of TLS and tokens that go with them. */
 MUST_CHECK Status address_check(const Flags *flags, Host *host);
 /* Logs what is allowed, but unsafe. */
 void address_warn(const Flags *flags, const Host *host, const Logger *logger);

@@ -28,6 +28,7 @@ MUST_CHECK Status command_cancel(Session *session);
 MUST_CHECK Status command_pause(Session *session);
 MUST_CHECK Status command_resume(Session *session);
 MUST_CHECK Status command_jobs(Session *session);
+MUST_CHECK Status command_tensorboard(Session *session);
 MUST_CHECK Status command_status(Session *session);
 MUST_CHECK Status command_health(Session *session);
 MUST_CHECK Status command_predict(Session *session);

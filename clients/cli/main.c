@@ -23,6 +23,7 @@ enum {
     LISTING = 1 << 7,
     GLOBAL = 1 << 8,
     SCORING = 1 << 9,
+    FILTERING = 1 << 11,
     READING = 1 << 12,
     PREVIEWING = 1 << 13,
     JOB = COMPILING | TARGETS | READING | BATCHES | RUNNING,
@@ -58,8 +59,10 @@ static const Command commands[] = {
      "--limit 10"},
     {"datasets", "", 0, 0, LISTING, command_datasets, "List stored datasets, newest first.",
      "--limit 10"},
-    {"logs", "[JOB]", 0, 1, FOLLOWING, command_logs,
+    {"logs", "[JOB]", 0, 1, FOLLOWING | FILTERING, command_logs,
      "Show what a job has done so far, or the server's own log.", "-f \"$job\""},
+    {"tensorboard", "JOB", 1, 1, WRITING | FOLLOWING, command_tensorboard,
+     "Save a fit's files for TensorBoard in the directory that -o names.", "-f \"$job\" -o logs"},
     {"status", "", 0, 0, 0, command_status, "Show the server's resources and load.", "--json"},
     {"health", "", 0, 0, 0, command_health, "Succeed if the server is serving. It needs no token.",
      "--server 127.0.0.1:50051"},
@@ -286,7 +289,7 @@ static const Option options[] = {
     {"--detach", NULL, NULL, RUNNING, parse_flag, AT(detach), "print the job's id and return"},
     {"--follow", "-f", NULL, FOLLOWING, parse_flag, AT(follow),
      "stay to the end, and fail if the job does"},
-    {"--level", NULL, "debug|info|warning|error", FOLLOWING, parse_level, AT(level),
+    {"--level", NULL, "debug|info|warning|error", FILTERING, parse_level, AT(level),
      "show nothing less important (info)"},
     {"--limit", NULL, "N", LISTING, parse_count, AT(limit), "list only the newest"},
     {"--server", NULL, "HOST:PORT", GLOBAL, parse_text, AT(server),
@@ -317,7 +320,7 @@ static void print_help(Session *session, const Command *command) {
         puts("Usage: fitctl COMMAND [OPTIONS]\n\nTrains and runs Keras models on a fitd server.\n"
              "`fitctl COMMAND --help` describes a command.\n\nCommands:");
         for (int i = 0; i < COUNT_OF(commands); i++)
-            printf("  %-10s%s\n", commands[i].name, commands[i].summary);
+            printf("  %-13s%s\n", commands[i].name, commands[i].summary);
     }
     puts("\nOptions:");
     for (const Option *option = options; option < options + COUNT_OF(options); option++) {

@@ -2,11 +2,12 @@
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "clients/cli/fitctl.h"
 #include "common/checked.h"
 
-enum { SPARK_CELLS = 12, SHOWN_METRICS = 4 };
+enum { SPARK_CELLS = 12, SHOWN_METRICS = 4, FOLLOW_MICROSECONDS = 500000 };
 
 /* The latest values, from the lowest of them to the highest. One that is not finite is a `!`. */
 static Text sparkline_text(const Terminal *terminal, const double *values, size_t count) {
@@ -93,6 +94,32 @@ Status command_jobs(Session *session) {
     fitd_free(list);
     terminal_json(&session->terminal, array);
     return table_print(&table, COUNT_OF(columns));
+}
+
+Status command_tensorboard(Session *session) {
+    Status status = OK;
+    const char *id = session->operands[0];
+    fitd_job *job = NULL;
+    int64_t pieces = 0;
+    if (!session->output) return INVALID("say where to save them, with -o DIRECTORY");
+    do {
+        if (job) usleep(FOLLOW_MICROSECONDS);
+        fitd_free(job);
+        TRY(checked(fitd_get_job(session->client, id, &job)));
+        TRY(checked(fitd_download_tensorboard(session->client, id, session->output, &pieces)));
+    } while (session->follow && !job->finished);
+    if (!pieces)
+        TRY(status_new(STATUS_FAILED_PRECONDITION, "job %s has nothing for TensorBoard%s", id,
+                       job->finished ? "" : " yet"));
+    terminal_line(&session->terminal, stdout, "Saved; see them with: tensorboard --logdir %s",
+                  session->output);
+    terminal_json(&session->terminal,
+                  json_pack("{ss so}", "job_id", id, "saved", json_of_text(session->output)));
+    if (session->follow && job->state != FITD_JOB_SUCCEEDED)
+        TRY(status_new(STATUS_ABORTED, "job %s ended as %s", id, job_state_name(job->state)));
+done:
+    fitd_free(job);
+    return status;
 }
 
 Status command_health(Session *session) {

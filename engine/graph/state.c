@@ -57,6 +57,8 @@ Status state_declare(StateTable *table, const Variable *wanted, const Variable *
         Variable *added = arena_copy(&table->arena, wanted, sizeof *wanted);
         TRY(allocated(added));
         TRY(allocated(added->name = arena_printf(&table->arena, "%s", wanted->name)));
+        if (wanted->label)
+            TRY(allocated(added->label = arena_printf(&table->arena, "%s", wanted->label)));
         added->number = table->count;
         Variable **listed = ARENA_PUSH(&table->arena, table->variables, table->count);
         TRY(allocated(listed));

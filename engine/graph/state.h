@@ -44,6 +44,7 @@ typedef struct {
     Shape shape;
     Fill fill;
     bool trainable;
+    const char *label; /* a weight's for people, like "dense_1/kernel"; or NULL */
     /* Set by the table: */
     int number;
     int64_t offset; /* in bytes; reports have a block of their own */

@@ -55,6 +55,13 @@ static bool suits_limit_and_file(Call *c, const char *name, const Variable *want
 }
 
 /* NULL where the call has gone wrong, as then the shape may be wrong too. */
+/* Two kinds of weight are known by their options, which Keras names otherwise. */
+static const char *keras_name(const Call *c, const char *name) {
+    if (strcmp(name, "pointwise") == 0) return "pointwise_kernel";
+    if (strcmp(name, "depthwise") != 0) return name;
+    return json_object_get(c->config->json, "filters") ? "depthwise_kernel" : "kernel";
+}
+
 static Weight *declare(Call *c, const char *name, Variable wanted) {
     Lowering *lowering = c->lowering;
     LayerState *state = c->state;
@@ -74,6 +81,8 @@ static Weight *declare(Call *c, const char *name, Variable wanted) {
     wanted.dtype = DTYPE_F32;
     wanted.name = arena_printf(lowering->arena, "%s/%s%svars/%d", c->path, c->group,
                                *c->group ? "/" : "", place - c->group_start);
+    wanted.label = arena_printf(lowering->arena, "%s/%s%s%s", c->config->layer, c->group,
+                                *c->group ? "/" : "", keras_name(c, name));
     if (!problems_need(lowering->problems, (void *)wanted.name)) return NULL;
     if (!suits_limit_and_file(c, name, &wanted)) return NULL;
     const Variable *variable = graph_declare(c->g, &wanted);

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/keras/config.h"
+#include "engine/train/tensorboard.h"
 
 enum { DEFAULT_CLIENT_TIMEOUT = 600, MAX_CLIENT_TIMEOUT = 7 * 86400 };
 
@@ -45,6 +45,7 @@ struct Callbacks {
     Callback *list;
     CallbackState *states;
     int count;
+    TensorBoard *board; /* or NULL */
 
     bool stop;
     Hook hook;
@@ -341,6 +342,19 @@ static Status terminate_on_nan(Callback *c, Progress *progress) {
     return OK;
 }
 
+/* TensorBoard */
+
+static void read_board(Callback *c, Config *config) {
+    if (c->all->board) config_problem(config, "", "a fit can have only one TensorBoard");
+    tensorboard_destroy(c->all->board);
+    c->all->board = tensorboard_create(&c->all->job, config);
+}
+
+static Status summarize(Callback *c, Progress *progress) {
+    const Callbacks *all = c->all;
+    return tensorboard_run(all->board, all->instance, all->hook, progress, all->new_batches);
+}
+
 /* ClientCallback */
 
 static void read_client(Callback *c, Config *config) {
@@ -397,6 +411,7 @@ static const CallbackClass classes[] = {
      read_checkpoint,
      {[HOOK_BATCH_END] = save_after_batch, [HOOK_EPOCH_END] = save_after_epoch}},
     {"TerminateOnNaN", read_terminate, {[HOOK_BATCH_END] = terminate_on_nan}},
+    {"TensorBoard", read_board, {summarize, summarize, summarize, summarize}},
     {"ClientCallback",
      read_client,
      {[HOOK_EPOCH_BEGIN] = call_client,
@@ -454,6 +469,7 @@ done:
 
 void callbacks_destroy(Callbacks *all) {
     if (!all) return;
+    tensorboard_destroy(all->board);
     json_decref(all->configs);
     arena_clear(&all->arena);
     arena_clear(&all->log_arena);
@@ -463,7 +479,7 @@ void callbacks_destroy(Callbacks *all) {
 int64_t callbacks_host_bytes(const Callbacks *all) {
     int64_t copies = 0;
     for (int i = 0; i < all->count; i++) copies += all->list[i].restore_best_weights;
-    return copies * all->job.state->bytes;
+    return copies * all->job.state->bytes + tensorboard_host_bytes(all->board);
 }
 
 Status callbacks_bind(Callbacks *all, Instance *instance, const Device *device) {
@@ -480,7 +496,7 @@ Status callbacks_bind(Callbacks *all, Instance *instance, const Device *device) 
 /* A host reads the loss after every step at no cost. Another device would have to stand still, so
  * there a NaN ends training with its execution. */
 int64_t callbacks_batches_left(const Callbacks *all) {
-    int64_t left = all->stop ? 1 : INT32_MAX;
+    int64_t left = all->stop ? 1 : tensorboard_batches_left(all->board);
     for (const Callback *c = all->list; c < all->list + all->count; c++) {
         if (c->save_freq) left = min_i64(left, c->save_freq - c->state->batches);
         if (c->kind->hooks[HOOK_BATCH_END] == terminate_on_nan && all->on_host) left = 1;
@@ -494,6 +510,10 @@ bool callbacks_see_executions(const Callbacks *all, const Device *device) {
             (c->kind->hooks[HOOK_BATCH_END] == terminate_on_nan && !device->is_host))
             return true;
     return false;
+}
+
+Status callbacks_profile(Callbacks *all, Profile **profile) {
+    return tensorboard_profile(all->board, profile);
 }
 
 bool callbacks_stop(const Callbacks *all) {
@@ -568,6 +588,8 @@ void callbacks_transfer(Callbacks *all, Transfer *t, Progress *progress) {
     TRANSFER_INTEGER(t, all, batch, -1, INT32_MAX);
     TRANSFER_INTEGER(t, all, new_batches, INT32_MIN, INT32_MAX);
     for (int i = 0; i < all->count; i++) transfer_callback(&all->list[i], t);
+    tensorboard_transfer(all->board, t);
+    t->prefix = NULL;
     if (t->mode == TRANSFER_LOAD && all->within_hook)
         transfer_note(t, extend_progress(all, progress));
 }

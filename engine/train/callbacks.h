@@ -30,6 +30,8 @@ MUST_CHECK Status callbacks_bind(Callbacks *all, Instance *instance, const Devic
 int64_t callbacks_batches_left(const Callbacks *all);
 /* Whether one of them can tell where executions end, which must then not depend on the clock. */
 bool callbacks_see_executions(const Callbacks *all, const Device *device);
+/* Where the times of those batches go, or NULL. */
+MUST_CHECK Status callbacks_profile(Callbacks *all, Profile **profile);
 /* Keras's `stop_training`. */
 bool callbacks_stop(const Callbacks *all);
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/checked.h"
+#include "common/clock.h"
 
 struct Instance {
     Stream *stream;
@@ -14,6 +15,7 @@ struct Instance {
     char *staging;             /* on the host: the reports as read, as reset, then the cursors */
     const Routine *set_up_for; /* whose set-up the work space holds */
     bool within_step, insists;
+    Profile *profile;
 
     /* During `instance_load`: */
     int loaded; /* variables */
@@ -84,6 +86,14 @@ void instance_destroy(Instance *instance) {
     free(instance->values);
     filling_clear(&instance->filling);
     free(instance);
+}
+
+Stream *instance_stream(const Instance *instance) {
+    return instance->stream;
+}
+
+void instance_profile(Instance *instance, Profile *profile) {
+    instance->profile = profile;
 }
 
 static char *address_of(const Instance *instance, const Variable *variable) {
@@ -270,16 +280,25 @@ void routine_destroy(Routine *routine) {
     free(routine);
 }
 
+static Status launch_timed(const Routine *r, int n) {
+    const Instance *in = r->instance;
+    Status status = in->ops->synchronize(in->stream);
+    const double began = clock_seconds();
+    if (!status) status = then_wait(in, launch_one(r, n));
+    profile_add(in->profile, &r->plan->launches[n], began, clock_seconds(), n + 1 == r->step.end);
+    return status;
+}
+
 /* A host has finished each op when its launch returns, so it can stop anywhere. */
-static Status run_on_host(Routine *r, int64_t steps, const atomic_bool *interrupt,
-                          int64_t *finished) {
+static Status run_op_by_op(Routine *r, int64_t steps, const atomic_bool *interrupt,
+                           int64_t *finished) {
     Status status = OK;
     Instance *in = r->instance;
     for (; *finished < steps; ++*finished) {
         for (; r->next < r->step.end; r->next++) {
             if (atomic_load_explicit(interrupt, memory_order_relaxed) && !in->insists) return OK;
             in->within_step = true;
-            TRY(launch_one(r, r->next));
+            TRY(in->profile ? launch_timed(r, r->next) : launch_one(r, r->next));
         }
         r->next = r->step.first;
         in->within_step = in->insists = false;
@@ -294,7 +313,8 @@ Status routine_run(Routine *r, int64_t steps, const atomic_bool *interrupt, int6
     *finished = 0;
     if (in->set_up_for != r) TRY(launch_sequence(r, &r->setup));
     in->set_up_for = r;
-    if (in->stream->device->is_host) return run_on_host(r, steps, interrupt, finished);
+    if (in->stream->device->is_host) return run_op_by_op(r, steps, interrupt, finished);
+    if (in->profile) return run_op_by_op(r, steps, &(atomic_bool){false}, finished);
 
     while (*finished < steps) {
         int64_t unrolled = r->unrolled.repeats;

@@ -9,6 +9,7 @@
 
 #include "engine/compile/plan.h"
 #include "engine/keras/model.h"
+#include "engine/train/profile.h"
 
 typedef struct Instance Instance;
 typedef struct Routine Routine; /* a plan, bound to an instance and to its feeds */
@@ -22,6 +23,10 @@ MUST_CHECK Status instance_create(Stream *stream, const StateTable *table, int64
 MUST_CHECK Status instance_create_beside(Instance *owner, Stream *stream, const StateTable *table,
                                          int64_t work_bytes, Instance **instance);
 void instance_destroy(Instance *instance);
+Stream *instance_stream(const Instance *instance);
+
+/* Until this is called with NULL, steps use no recording, and each launch is awaited and timed. */
+void instance_profile(Instance *instance, Profile *profile);
 
 /* The only ways to a variable from outside a step. Both wait for the device. A write makes each
  * routine fold and pack its weights afresh. */

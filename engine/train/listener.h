@@ -4,6 +4,7 @@
 
 #include "common/log.h"
 #include "engine/train/options.h"
+#include "engine/train/summary.h"
 #include "kernels/device.h"
 
 typedef struct Job Job;
@@ -84,6 +85,8 @@ typedef struct {
     /* Keeps what `checkpoint_write` gives: every `save_seconds`, or with 0 as the job sees fit. */
     void (*save)(void *context, Job *job);
     double save_seconds;
+    /* Without it, a TensorBoard callback only keeps count. */
+    void (*summarize)(void *context, const Summaries *summaries);
 } JobListener;
 
 #endif

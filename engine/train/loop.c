@@ -169,7 +169,11 @@ static Status execute(Job *job, const atomic_bool *interrupt) {
     const int64_t due = progress->batch + 1 + callbacks_batches_left(job->callbacks);
     double seconds = 0;
     bool ended;
-    Status status = run_steps(job, pass, min_i64(end, due), interrupt, &seconds, &ended);
+    Profile *profile;
+    Status status = callbacks_profile(job->callbacks, &profile);
+    instance_profile(job->instance, profile);
+    if (!status) status = run_steps(job, pass, min_i64(end, due), interrupt, &seconds, &ended);
+    instance_profile(job->instance, NULL);
     if (status) return status;
     const bool last = pass->batch == pass->end, whole = ended && (end <= due || last);
     progress->seconds += seconds;

@@ -48,7 +48,10 @@ typedef struct {
     const char **notes;  /* for the job's log */
     int report_count, fault_count, output_count, note_count;
     const Variable *learning_rate; /* NULL with a schedule, and outside a fit */
-    Average *averages;             /* if the optimizer has `use_ema` */
+    const Variable *step_count;    /* the optimizer's */
+    struct json_t *optimizer;      /* its config, which the model owns */
+    int32_t accumulation_steps;
+    Average *averages; /* if the optimizer has `use_ema` */
     int average_count;
     Cuts cuts;
     bool mixes_rows;

@@ -300,6 +300,9 @@ void optimizer_build(Optimizer *o, const Model *model, Lowering *lowering, Value
     declare_variables(&u);
     lowering_take_error(lowering, "", "optimizer", false);
     step->learning_rate = u.learning_rate;
+    step->step_count = u.step_count;
+    step->optimizer = o->config.json;
+    step->accumulation_steps = o->accumulation_steps;
     if (u.count == 0) lowering_note(lowering, "the model has no trainable weights");
     if (u.problems->total || u.count == 0) return;
 

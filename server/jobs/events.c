@@ -225,6 +225,7 @@ JobListener run_listener(Run *run) {
         .yielded = run_measure_yield,
         .logger = {run_log, run},
         .checkpoint = on_checkpoint,
+        .summarize = run_summarize,
         .ask = client_ask,
         .hear = client_hear,
         .save = run_save,

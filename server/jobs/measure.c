@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "server/jobs/run.h"
+#include "server/rpc/message.h"
 
 enum { RECENT_LOSSES = 32, STATE_LIMIT = 16 };
 
@@ -19,10 +20,6 @@ static StateName state_name(Fitd__V1__JobState state) {
     return name;
 }
 
-static double seconds_of(const Google__Protobuf__Timestamp *time) {
-    return (double)time->seconds + time->nanos * 1e-9;
-}
-
 void run_measure_state(Run *run, const Fitd__V1__Job *info) {
     Metrics *metrics = run->jobs->options.metrics;
     run->measured.state = info->state;
@@ -32,7 +29,7 @@ void run_measure_state(Run *run, const Fitd__V1__Job *info) {
 
 void run_measure_first_start(const Run *run, const Fitd__V1__Job *info) {
     metrics_observe(run->jobs->options.metrics, METRIC_QUEUE_WAIT, NULL,
-                    seconds_of(info->start_time) - seconds_of(info->create_time));
+                    timestamp_seconds(info->start_time) - timestamp_seconds(info->create_time));
 }
 
 void run_measure_execution(void *context, int64_t steps, double seconds) {

@@ -20,9 +20,12 @@ typedef struct {
     Arena arena; /* of its answer */
 } Client;
 
-/* What the metrics last heard of a job. */
+/* What monitoring remembers of a job. */
 typedef struct {
     _Atomic Fitd__V1__JobState state;
+    /* For its summaries: */
+    int64_t create_time;
+    bool has_header[2], lost_summary;
 } Measured;
 
 /* What a job that goes on after a restart has already reported, of the work that it repeats. */
@@ -129,6 +132,10 @@ void run_tell(void *context, PoolNews news, const char *reason);
 /* A cancelled fit's latest weights as a model, or NULL. */
 Draft *run_export_cancelled(Run *run);
 MUST_CHECK Status jobs_add_reason(Jobs *jobs, Fitd__V1__Job *job, Arena *arena);
+
+/* summaries.c: a listener's `summarize`. */
+
+void run_summarize(void *context, const Summaries *summaries);
 
 /* client.c: a listener's `ask` and `hear`, whose context is the Run. */
 

@@ -50,10 +50,7 @@ static enum MHD_Result answer(void *context, struct MHD_Connection *connection, 
 }
 
 static Status listen_on(const char *address, int *listener) {
-    const char *colon = strrchr(address, ':'), *port = colon ? colon + 1 : "";
-    if (!*port || port[strspn(port, "0123456789")] || strtol(port, NULL, 10) > UINT16_MAX ||
-        colon == address)
-        return INVALID("\"%s\" is not HOST:PORT", address);
+    const char *colon = strrchr(address, ':'), *port = colon + 1;
     char host[NI_MAXHOST];
     const int brackets = *address == '[' && colon[-1] == ']';
     snprintf(host, sizeof host, "%.*s", (int)(colon - address) - 2 * brackets, address + brackets);

@@ -8,7 +8,7 @@
 typedef struct Exporter Exporter;
 
 typedef struct {
-    const char *address; /* HOST:PORT */
+    const char *address; /* HOST:PORT, which the caller has checked */
     Metrics *metrics;
     /* Brings the gauges up to date before each answer. */
     void (*measure)(void *context);

@@ -21,6 +21,10 @@ void *message_array(const ProtobufCMessageDescriptor *type, size_t count, Arena 
 
 Google__Protobuf__Timestamp timestamp_now(void);
 
+static inline double timestamp_seconds(const Google__Protobuf__Timestamp *time) {
+    return (double)time->seconds + time->nanos * 1e-9;
+}
+
 /* The bytes of the character that starts `text`, or 0 at its end or where it is not UTF-8. */
 int utf8_length(const char *text);
 

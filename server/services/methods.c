@@ -31,6 +31,7 @@ const RpcMethod services_methods[] = {
     FITD(JobService, PauseJob, RPC_UNARY, TRAIN, pause_job),
     FITD(JobService, ResumeJob, RPC_UNARY, TRAIN, resume_job),
     FITD(JobService, DeleteJob, RPC_UNARY, TRAIN, delete_job),
+    FITD(JobService, DownloadTensorBoard, RPC_SERVER_STREAMS, TRAIN, download_tensor_board),
 
     FITD(ModelService, UploadModel, RPC_CLIENT_STREAMS, TRAIN, upload_model),
     FITD(ModelService, DownloadModel, RPC_SERVER_STREAMS, TRAIN, download_model),
@@ -63,7 +64,7 @@ const RpcMethod services_methods[] = {
     INFERENCE(ModelConfig, PREDICT, model_config),
     INFERENCE(ModelInfer, PREDICT, model_infer),
 
-    FITD(ServerService, GetStatus, RPC_UNARY, TRAIN, get_status),
+    FITD(ServerService, GetStatus, RPC_UNARY, ADMIN, get_status),
     FITD(ServerService, WatchLog, RPC_SERVER_STREAMS, ADMIN, watch_log),
 
     {"grpc.health.v1.Health", "Check", RPC_UNARY, ACCESS_NONE,

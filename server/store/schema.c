@@ -47,6 +47,13 @@ static const char *const migrations[] = {
     "CREATE INDEX holds_by_file ON holds (file);"
     /* `info` is a PublishedModel, with all of the name's versions. */
     "CREATE TABLE published (name TEXT PRIMARY KEY, owner TEXT NOT NULL, info BLOB NOT NULL);"
+    /* Pieces of a job's files for TensorBoard. `size` is the file's, up to the piece's end. */
+    "CREATE TABLE summaries (job TEXT NOT NULL, number INTEGER NOT NULL, path TEXT NOT NULL,"
+    "  key TEXT NOT NULL, size INTEGER NOT NULL, piece BLOB NOT NULL, UNIQUE (job, number));"
+    "CREATE INDEX summaries_by_key ON summaries (job, path, key);"
+    "CREATE INDEX summaries_by_size ON summaries (job, path, size);"
+    "CREATE TRIGGER forget_summaries AFTER DELETE ON jobs BEGIN"
+    "  DELETE FROM summaries WHERE job = old.id; END;"
     /* Which dataset came of an upload, by a digest of its bytes and of how they were read. */
     "CREATE TABLE uploads (owner TEXT NOT NULL, digest TEXT NOT NULL, dataset TEXT NOT NULL,"
     "  PRIMARY KEY (owner, digest)) WITHOUT ROWID;"

@@ -1,5 +1,6 @@
 """The real server on the simulated GPU. tests/parity compares its results with Keras's."""
 
+import json
 import os
 import re
 import subprocess
@@ -55,6 +56,22 @@ def train(server, model, x, y, **options):
 
 def file_of(job, tmp_path):
     return job.download(tmp_path / "trained.keras").read_bytes()
+
+
+def test_profiled_steps_run_outside_the_graph_and_change_no_bit(start_gpu_server, tmp_path):
+    server = start_gpu_server()
+    x, y = data(32, 6, 6, 2)
+    options = {"batch_size": 4, "steps_per_execution": 4, "unrolled_steps_per_execution": 1}
+    plain = file_of(train(server, CONVOLUTIONAL, x, y, **options), tmp_path)
+    before = server.counts()
+    board = layer("TensorBoard", profile_batch="3,5", histogram_freq=1)
+    job = train(server, CONVOLUTIONAL, x, y, callbacks=[board], **options)
+    assert file_of(job, tmp_path) == plain
+    assert (server.counts() - before)["graph"] == before["graph"] - 3
+    trace = job.download_tensorboard(tmp_path) / "profile" / f"{job.id}.trace.json"
+    names = [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
+    assert [name for name in names if name.startswith("step")] == ["step 3", "step 4", "step 5"]
+    assert names.count("conv") == 3
 
 
 def run(program, *arguments, **env):

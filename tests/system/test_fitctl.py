@@ -412,6 +412,7 @@ def test_every_command_speaks_json(fitctl, client):
         "models": ([], lambda last: "small" in [each["name"] for each in last]),
         "datasets": ([], lambda last: 200 in [each["rows"] for each in last]),
         "logs": ([job], lambda last: last["job"]["recent_losses"][1] == loss),
+        "tensorboard": ([job, "-o", "a/b"], lambda last: any(Path("a/b/train").iterdir())),
         "status": ([], lambda last: last["compiles"] == last["metrics"]["fitd_compiles_total"]),
         "health": ([], lambda last: last == {"serving": True}),
         "cancel": ([job], lambda last: last["id"] == job),

@@ -92,9 +92,9 @@ def test_a_job_keeps_its_recent_losses(server):
     assert list(wire.final(events).recent_losses) == losses[-32:]
 
 
-@pytest.mark.parametrize("address", ["9090", "127.0.0.1:", "127.0.0.1:70000", "taken"])
+@pytest.mark.parametrize("address", ["9090", "127.0.0.1:", "127.0.0.1:70000", "0.0.0.0:0", "taken"])
 def test_a_bad_metrics_address_stops_the_start(start_server, server, address):
-    with pytest.raises(ServerError, match=r"--metrics-listen: .*(HOST:PORT|in use)"):
+    with pytest.raises(ServerError, match=r"--metrics-listen: .*(HOST:PORT|loopback|in use)"):
         start_server("--metrics-listen", server.address if address == "taken" else address)
 
 

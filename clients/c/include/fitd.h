@@ -461,6 +461,11 @@ FITD_CALL fitd_error *fitd_pause_job(fitd_client *client, const char *id, fitd_j
 FITD_CALL fitd_error *fitd_resume_job(fitd_client *client, const char *id, fitd_job **job);
 FITD_CALL fitd_error *fitd_delete_job(fitd_client *client, const char *id);
 
+/* Writes a fit's files for TensorBoard into `directory`, as far as the server has them. To fetch
+ * only what is new the next time, pass a number that starts at 0; it may also be NULL. */
+FITD_CALL fitd_error *fitd_download_tensorboard(fitd_client *client, const char *job_id,
+                                                const char *directory, int64_t *after_number);
+
 /* The server */
 
 /* Succeeds if the server is serving. It needs no token. */

@@ -18,7 +18,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from fitd import _keras
+from fitd import _keras, _tensorboard
 from fitd._download import download_model, replacing
 from fitd._hooks import Group, Mirror
 from fitd._logs import logs_of
@@ -77,6 +77,8 @@ def _plain(value: Any) -> Any:
 
 def _config(callback: Any) -> dict[str, Any] | None:
     name = _keras_class(callback)
+    if name == "TensorBoard":
+        return _tensorboard.config(callback)
     if name not in _ARGUMENTS:
         return None
     config = {key: _plain(getattr(callback, key, None)) for key in _ARGUMENTS[name].split()}
@@ -158,6 +160,7 @@ class Callbacks:
         self._steps = request.steps_per_epoch
         self._entries: list[Any] = []  # One for each of the request's: an object or a Group.
         self._mirror: Mirror | None = None
+        self.log_directory: _tensorboard.LogDirectory | None = None
         self._sequence = 0  # Of the last event that was handled.
         self._answered = (-1, -1)  # The epoch and the entry of the last call at an epoch's end.
         self._dropped = False
@@ -186,7 +189,7 @@ class Callbacks:
             return callback
         config, name = _config(callback), _keras_class(callback)
         # A schedule takes the present rate, which is known only if nothing else can change it.
-        passive = ("EarlyStopping", "ModelCheckpoint", "TerminateOnNaN", "CSVLogger")
+        passive = ("EarlyStopping", "ModelCheckpoint", "TerminateOnNaN", "CSVLogger", "TensorBoard")
         if name == "LearningRateScheduler" and all(
             other is callback or _keras_class(other) in passive for other in callbacks
         ):
@@ -194,6 +197,8 @@ class Callbacks:
                 callback, self._model, range(request.initial_epoch, request.epochs)
             )
             config = None if rates is None else {"learning_rates": rates}
+        if name == "TensorBoard" and config is not None:
+            self.log_directory = _tensorboard.LogDirectory(self._connection, callback.log_dir)
         if config is not None:
             self._entries.append(callback)
             return {"class_name": name, "config": config}

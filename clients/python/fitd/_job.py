@@ -23,6 +23,7 @@ from fitd._download import download_model, replacing
 from fitd._logs import logs_of
 from fitd._progress import Progress, Verbose
 from fitd._rpc import RECONNECT_SECONDS, Connection, Error, status_code
+from fitd._tensorboard import LogDirectory
 from fitd.v1 import job_pb2
 
 _FINAL_STATES = ("succeeded", "failed", "cancelled")
@@ -156,6 +157,8 @@ class Job:
             try:
                 with self._connection.errors():
                     for response in stream:
+                        if self._callbacks and self._callbacks.log_directory:
+                            self._callbacks.log_directory.keep_up(response.event)
                         after = response.event.sequence
                         if response.event.HasField("state"):
                             self._message = response.event.state.job
@@ -286,6 +289,12 @@ class Job:
             else:
                 download_model(self._connection, model_id, file)
         return Path(path)
+
+    def download_tensorboard(self, log_dir: str | os.PathLike[str]) -> Path:
+        """Saves a fit's files for TensorBoard, as far as they are written."""
+        directory = LogDirectory(self._connection, log_dir)
+        directory.fetch(self.id)
+        return directory.path
 
     def _download_to(self, file: IO[bytes]) -> None:
         job = self._current()
