@@ -314,7 +314,8 @@ Status routine_run(Routine *r, int64_t steps, const atomic_bool *interrupt, int6
     if (in->set_up_for != r) TRY(launch_sequence(r, &r->setup));
     in->set_up_for = r;
     if (in->stream->device->is_host) return run_op_by_op(r, steps, interrupt, finished);
-    if (in->profile) return run_op_by_op(r, steps, &(atomic_bool){false}, finished);
+    const atomic_bool never = false;
+    if (in->profile) return run_op_by_op(r, steps, &never, finished);
 
     while (*finished < steps) {
         int64_t unrolled = r->unrolled.repeats;

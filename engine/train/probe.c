@@ -9,13 +9,14 @@ static Status evaluate(Stream *stream, const StateTable *state, Graph *g, Value 
     Plan *plan = NULL;
     Instance *instance = NULL;
     Routine *routine = NULL;
+    const atomic_bool never = false;
     int64_t finished;
     graph_output(g, value);
     TRY(graph_take_status(g));
     TRY(plan_compile(g, stream, &plan));
     TRY(instance_create(stream, state, plan->work_bytes, &instance));
     TRY(routine_create(instance, plan, NULL, 1, &routine));
-    TRY(routine_run(routine, 1, &(atomic_bool){false}, &finished));
+    TRY(routine_run(routine, 1, &never, &finished));
     TRY(routine_download(routine, 0, to, bytes));
     TRY(stream->device->ops->synchronize(stream));
 done:
