@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import grpc
-from fitd.v1 import dataset_pb2_grpc, job_pb2_grpc, model_pb2_grpc, predict_pb2_grpc
 
 import fitd
+from fitd.v1 import dataset_pb2_grpc, job_pb2_grpc, model_pb2_grpc, predict_pb2_grpc
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = ROOT / os.environ.get("FITD_BUILD", "build") / "bin"
@@ -45,6 +45,7 @@ class Server:
         self.log_path = directory / "server.log"
         self.flags = [str(flag) for flag in flags]
         self.env = dict(env or {})
+        self.launcher: list[str] = []  # A command that the server's follows, and that execs it.
         self.address = "127.0.0.1:0"
         self.process: subprocess.Popen[bytes] | None = None
 
@@ -65,7 +66,7 @@ class Server:
         place = ["--listen", self.address, "--data-dir", str(self.data_dir)]
         with self.log_path.open("wb") as log:
             self.process = subprocess.Popen(
-                [str(BIN / "fitd"), *place, *self.flags],
+                [*self.launcher, str(BIN / "fitd"), *place, *self.flags],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -9,18 +9,25 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "clients/c/access.h"
 #include "common/checked.h"
+#include "common/clock.h"
 
 /* A signal handler cannot wake a completion queue, so waits look at the flag this often. */
 #define INTERRUPT_SECONDS 0.1
+#define DEFAULT_RECONNECT_SECONDS 60.0
+/* A call that lasts so long has reached the server. */
+#define LASTING_SECONDS 1.0
 
 struct fitd_client {
     grpc_channel *channel;
     grpc_metadata authorization; /* with an empty value if there is no token */
-    double timeout_seconds;
-    atomic_bool interrupted;
+    double timeout_seconds, reconnect_seconds;
+    void (*server_lost)(void *context);
+    void *context;
+    atomic_bool interrupted, reached;
     char address[];
 };
 
@@ -99,6 +106,10 @@ fitd_error *fitd_client_create(const fitd_client_options *options, fitd_client *
     TRY(allocated(made));
     memcpy(made->address, address, strlen(address) + 1);
     made->timeout_seconds = given.timeout_seconds;
+    made->reconnect_seconds =
+        given.reconnect_seconds == 0 ? DEFAULT_RECONNECT_SECONDS : fmax(given.reconnect_seconds, 0);
+    made->server_lost = given.server_lost;
+    made->context = given.context;
     grpc_arg arguments[] = {
         integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, -1),
         /* Pings tell a quiet job from a server that has vanished. */
@@ -191,6 +202,31 @@ bool call_interrupted(fitd_client *client) {
     return atomic_load(&client->interrupted);
 }
 
+bool call_has_reached(fitd_client *client) {
+    return atomic_load(&client->reached);
+}
+
+double call_reconnect_seconds(const fitd_client *client) {
+    return client->reconnect_seconds;
+}
+
+bool call_again(fitd_client *client, Patience *patience, Status *status) {
+    /* gRPC itself cancels a call that reaches a server while that is shutting down. */
+    const StatusCode code = status_code(*status);
+    if (code != STATUS_UNAVAILABLE && code != STATUS_CANCELLED) return false;
+    if (call_interrupted(client) || !call_has_reached(client)) return false;
+    const double now = clock_seconds();
+    const bool is_new = patience->tried == 0 || now - patience->tried > LASTING_SECONDS;
+    if (is_new) patience->deadline = now + client->reconnect_seconds;
+    if (now >= patience->deadline) return false;
+    if (is_new && client->server_lost) client->server_lost(client->context);
+    status_free(*status);
+    *status = OK;
+    usleep((useconds_t)(INTERRUPT_SECONDS * 1e6));
+    patience->tried = clock_seconds();
+    return true;
+}
+
 Status call_create(fitd_client *client, Method method, const void *request, Call **created) {
     *created = NULL;
     if (atomic_load(&client->interrupted)) return interrupted();
@@ -270,6 +306,7 @@ Status call_receive(Call *call, Arena *arena, void **message) {
     *message = NULL;
     grpc_byte_buffer *buffer = take(call);
     if (!buffer) return outcome(call);
+    atomic_store(&call->client->reached, true);
     grpc_byte_buffer_reader reader;
     if (grpc_byte_buffer_reader_init(&reader, buffer)) {
         grpc_slice slice = grpc_byte_buffer_reader_readall(&reader);

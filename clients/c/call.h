@@ -35,6 +35,19 @@ bool call_wait(Call *call, double seconds);
 /* Whether fitd_client_interrupt has been called. */
 bool call_interrupted(fitd_client *client);
 
+/* Whether the server has ever answered this client. One that has not is never waited for. */
+bool call_has_reached(fitd_client *client);
+double call_reconnect_seconds(const fitd_client *client);
+
+/* Waits for a server that is away, between the tries of one call. Zero it at first, and after
+ * progress. */
+typedef struct {
+    double deadline, tried; /* by `clock_seconds` */
+} Patience;
+
+/* Tells whether to try again. If so, it has paused and freed `*status`. */
+bool call_again(fitd_client *client, Patience *patience, Status *status);
+
 /* Cancels the call if it is still going. */
 void call_destroy(Call *call);
 

@@ -49,6 +49,7 @@ static const struct {
     USE(threads, FOR_JOB),
     USE(yield_every, FOR_JOB),
     USE(priority, FOR_JOB),
+    USE(request_id, FOR_JOB),
 };
 
 static Status check_fields(const fitd_request *given, Purpose purpose) {
@@ -245,6 +246,7 @@ static void copy_options(const fitd_request *given, Request *request) {
     compile->exclude_from_weight_decay = undecayed;
     for (; undecayed && *undecayed; undecayed++) compile->n_exclude_from_weight_decay++;
 
+    if (given->request_id) request->fit.request_id = (char *)given->request_id;
     Fitd__V1__ExecutionOptions *execution = &request->execution;
     execution->steps_per_execution = given->steps_per_execution;
     execution->unrolled_steps_per_execution = given->unrolled_steps_per_execution;

@@ -163,6 +163,7 @@ static Status fill_job(Arena *arena, const void *message, void *result) {
         .error_message = from->error ? from->error->message : "",
         .model_name = from->model_name,
         .owner = from->owner,
+        .request_id = from->request_id,
         .result_model_id = from->result_model_id,
         .progress = from->progress ? progress_of_batch(arena, from->progress) : NULL,
         .logs = metrics_of(arena, from->logs, from->n_logs),
@@ -330,6 +331,15 @@ Status result_fetch(fitd_client *client, Method method, const void *request, con
     Status status = call_create(client, method, request, &call);
     if (!status) status = result_receive(call, true, type, result);
     call_destroy(call);
+    return status;
+}
+
+Status result_await(fitd_client *client, Method method, const void *request, const ResultType *type,
+                    void **result) {
+    Status status;
+    Patience patience = {0};
+    do status = result_fetch(client, method, request, type, result);
+    while (call_again(client, &patience, &status));
     return status;
 }
 

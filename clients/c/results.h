@@ -29,6 +29,10 @@ MUST_CHECK Status result_receive(Call *call, bool only, const ResultType *type, 
 MUST_CHECK Status result_fetch(fitd_client *client, Method method, const void *request,
                                const ResultType *type, void **result);
 
+/* The same for a call that can be made again, while the server is away. */
+MUST_CHECK Status result_await(fitd_client *client, Method method, const void *request,
+                               const ResultType *type, void **result);
+
 /* Gathers pages into one of the list structs. `request` asks for the first. */
 MUST_CHECK Status result_fetch_list(fitd_client *client, Method method, void *request, size_t limit,
                                     const ResultType *type, void **list);

@@ -13,8 +13,8 @@ Status flags_check(uint32_t flags, uint32_t known) {
                       flags & ~known);
 }
 
-fitd_error *fitd_upload_model(fitd_client *client, const char *path, uint32_t flags,
-                              fitd_model **model) {
+static Status upload_model(fitd_client *client, const char *path, uint32_t flags,
+                           fitd_model **model) {
     Status status = OK;
     Call *call = NULL;
     struct stat about;
@@ -42,33 +42,53 @@ done:
     call_destroy(call);
     if (file) fclose(file);
     free(buffer);
+    return status;
+}
+
+fitd_error *fitd_upload_model(fitd_client *client, const char *path, uint32_t flags,
+                              fitd_model **model) {
+    Status status;
+    Patience patience = {0};
+    do status = upload_model(client, path, flags, model);
+    while (call_again(client, &patience, &status));
     return as_error(status);
 }
 
-fitd_error *fitd_download_model(fitd_client *client, const char *id, const char *path) {
+/* Moves the request's offset on by what arrives. */
+static Status download_rest(fitd_client *client, Fitd__V1__DownloadModelRequest *request,
+                            OutputFile *file) {
     Status status = OK;
     Call *call = NULL;
     Arena arena = {0};
-    OutputFile file;
-    int64_t size = -1, received = 0;
-    Fitd__V1__DownloadModelRequest request = FITD__V1__DOWNLOAD_MODEL_REQUEST__INIT;
-    request.model_id = (char *)id;
-    TRY(output_file_open(&file, path));
-    TRY(call_create(client, METHOD(model, "DownloadModel"), &request, &call));
+    int64_t size = -1;
+    TRY(call_create(client, METHOD(model, "DownloadModel"), request, &call));
     for (void *message;; arena_clear(&arena)) {
         TRY(call_receive(call, &arena, &message));
         const Fitd__V1__DownloadModelResponse *reply = message;
         if (!reply) break;
         if (size < 0) size = reply->size_bytes;
-        received += (int64_t)reply->chunk.len;
-        if (received > size) break;
-        TRY(output_file_write(&file, reply->chunk.data, reply->chunk.len));
+        request->offset += (int64_t)reply->chunk.len;
+        if (request->offset > size) break;
+        TRY(output_file_write(file, reply->chunk.data, reply->chunk.len));
     }
-    if (received != size) TRY(bad_reply("a model of another size than it announced"));
-    TRY(output_file_commit(&file));
+    if (request->offset != size) TRY(bad_reply("a model of another size than it announced"));
 done:
     call_destroy(call);
     arena_clear(&arena);
+    return status;
+}
+
+fitd_error *fitd_download_model(fitd_client *client, const char *id, const char *path) {
+    Status status = OK;
+    OutputFile file;
+    Patience patience = {0};
+    Fitd__V1__DownloadModelRequest request = FITD__V1__DOWNLOAD_MODEL_REQUEST__INIT;
+    request.model_id = (char *)id;
+    TRY(output_file_open(&file, path));
+    do status = download_rest(client, &request, &file);
+    while (call_again(client, &patience, &status));
+    if (!status) status = output_file_commit(&file);
+done:
     output_file_close(&file);
     return as_error(status);
 }

@@ -10,7 +10,7 @@
 #include "clients/c/request.h"
 #include "common/checked.h"
 
-enum { RETRY_MICROSECONDS = 200000, RECONNECT_TRIES = 300, TRIES_WITHOUT_PROGRESS = 4 };
+enum { RETRY_MICROSECONDS = 200000, TRIES_WITHOUT_PROGRESS = 4 };
 
 struct fitd_upload {
     Call *call;   /* NULL once it has finished or failed */
@@ -241,7 +241,8 @@ static Status upload_resuming(Transfer *t, Header *header, uint32_t flags, fitd_
         stalls = t->offset > before ? 0 : stalls + answered;
         absences = answered ? 0 : absences + 1;
         if (!broke || t->offset < 0 || call_interrupted(t->client) ||
-            stalls > TRIES_WITHOUT_PROGRESS || absences > RECONNECT_TRIES)
+            stalls > TRIES_WITHOUT_PROGRESS ||
+            absences * (RETRY_MICROSECONDS / 1e6) >= call_reconnect_seconds(t->client))
             break;
         status_free(status);
     }

@@ -7,8 +7,6 @@
 #include "clients/cli/data.h"
 #include "common/checked.h"
 
-/* How long a server may be away, say for a restart, before a watcher gives up. */
-#define RECONNECT_SECONDS 60.0
 /* Past events come without a pause, so one of this length means that they are over. */
 #define QUIET_SECONDS 0.5
 
@@ -99,18 +97,6 @@ static bool server_is_away(Status status) {
     return code == STATUS_UNAVAILABLE || (code == STATUS_CANCELLED && !is_interrupted());
 }
 
-static Status await_server(Session *session, const char *job_id) {
-    terminal_line(&session->terminal, stderr, "Lost the server; waiting for it to come back");
-    for (double began = seconds_now();;) {
-        fitd_job *job;
-        usleep(RETRY_MICROSECONDS);
-        Status status = checked(fitd_get_job(session->client, job_id, &job));
-        fitd_free(job);
-        if (!server_is_away(status) || seconds_now() - began > RECONNECT_SECONDS) return status;
-        status_free(status);
-    }
-}
-
 static void hint(Session *session, const char *purpose, const char *command, const char *id,
                  const char *output) {
     terminal_line(&session->terminal, stderr, "  %-14s fitctl%s %s %s%s%s", purpose,
@@ -127,12 +113,6 @@ static void hint_download(Session *session, const char *id) {
 static Status follow(Session *session, const fitd_job *job, bool as_log, fitd_job **ended) {
     Watch watch = {session, job, as_log, .to_the_end = true};
     Status status = show_events(&watch);
-    while (server_is_away(status)) {
-        status_free(status);
-        status = await_server(session, job->id);
-        if (status) break;
-        status = show_events(&watch);
-    }
     if (server_is_away(status) || (status && is_interrupted())) {
         terminal_line(&session->terminal, stderr, "Job %s goes on at the server.", job->id);
         hint(session, "attach again:", "logs -f", job->id, NULL);

@@ -286,6 +286,8 @@ static const Option options[] = {
      "auto, batch, epoch, never, or milliseconds"},
     {"--priority", NULL, "N", RUNNING, parse_integer, AT(request.priority),
      "among your jobs, the highest runs first (0)"},
+    {"--request-id", NULL, "ID", RUNNING, parse_text, AT(request.request_id),
+     "take up the job that has this id, if there is one, and make no other"},
     {"--detach", NULL, NULL, RUNNING, parse_flag, AT(detach), "print the job's id and return"},
     {"--follow", "-f", NULL, FOLLOWING, parse_flag, AT(follow),
      "stay to the end, and fail if the job does"},
@@ -426,11 +428,17 @@ bool is_interrupted(void) {
     return caught_signal != 0;
 }
 
+static void say_server_lost(void *terminal) {
+    terminal_line(terminal, stderr, "Lost the server; waiting for it to come back");
+}
+
 /* The first signal ends the command in order, leaving no partial file. A second ends it at once. */
 static Status run(Session *session, const Command *command) {
     static const int signals[] = {SIGINT, SIGTERM, SIGHUP};
     session->connection.size = sizeof session->connection;
     session->connection.address = session->server;
+    session->connection.server_lost = say_server_lost;
+    session->connection.context = &session->terminal;
     Status status = checked(fitd_client_create(&session->connection, &session->client));
     if (status) return status;
     running_client = session->client;

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 
+import fitd
 from parity import OTHER_CLIENTS, assert_all_close, fit_on_server, load_strictly, normal
 
 BATCH, BATCHES = 8, 5
@@ -83,17 +84,23 @@ def test_a_prediction_uses_its_own_weights_and_not_those_of_its_plan(device):
         model.set_weights([-weight for weight in model.get_weights()])
 
 
-@pytest.mark.full
-def test_a_restart_changes_no_bit(start_server, tmp_path):
-    server, model = start_server(), build(rate=0.05)
-    x, y = np.tile(X, (200, 1, 1)), np.tile(Y, (200, 1))  # Long enough to be interrupted.
-    options = {"epochs": 40, "validation_data": HELD_OUT, "seed": 1, **IN_ORDER}
-    _, history, returned = fit_on_server(server.client, model, x, y, **options)
-    model.save(tmp_path / "first.keras")
-    job = server.client.submit(tmp_path / "first.keras", x, y, verbose=0, **options)
-    next(event for event in job.events() if event.kind == "epoch" and event.epoch >= 1)
-    server.stop()
-    job = server.start().client.job(job.id)
-    assert job.wait(verbose=0).history == history
-    assert [event.state for event in job.events() if event.kind == "state"].count("running") > 1
-    assert_identical(weights_of(job, tmp_path), returned.get_weights())
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_steps_after_a_resume_use_the_checkpoints_weights(request, start_server, kind, tmp_path):
+    gpu = ["--cuda-module", request.getfixturevalue("cuda_sim")] if kind == "cuda" else []
+    server = start_server("--device", kind, *gpu)
+    options = {"epochs": 2, "validation_data": HELD_OUT, "seed": 1, **IN_ORDER}
+    _, history, returned = fit_on_server(server.client, build(), X, Y, **options)
+
+    def restart(batch, logs):
+        if batch == 1:
+            server.restart()
+
+    model, callback = build(), keras.callbacks.LambdaCallback(on_train_batch_end=restart)
+    with fitd.connect(server.address) as client:
+        resumed = client.fit(model, X, Y, verbose=0, callbacks=[callback], **options)
+        lines = [event.message for event in resumed.job.events() if event.kind == "log"]
+    assert [line for line in lines if "resuming" in line] == [
+        f"resuming in epoch {epoch}, after 2 of its {BATCHES} batches" for epoch in (1, 2)
+    ]
+    assert resumed.history == history
+    assert_identical(model.get_weights(), returned.get_weights())

@@ -159,7 +159,7 @@ def test_it_stops_cleanly_among_calls_that_end_at_any_moment(start_server):
 
 
 @pytest.mark.parametrize("end", ["kill", "stop"])
-def test_unfinished_jobs_run_again_with_the_same_results(start_server, end):
+def test_unfinished_jobs_go_on_with_the_same_results(start_server, end):
     server = start_server("--workers", 1)
     finished = wire.fit(server)
     result = wire.download(server, wire.final(finished).result_model_id)

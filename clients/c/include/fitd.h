@@ -72,6 +72,11 @@ typedef struct {
     int64_t tls;        /* 1 trusts the usual authorities; each of the files below implies it */
     const char *tls_ca; /* a PEM file of the authorities to trust in their place */
     const char *tls_client_cert, *tls_client_key; /* PEM files, for mutual TLS */
+    /* How long jobs, uploads and downloads wait for a server that has gone away: 60 by
+     * default, and not at all if negative. The waiting thread first calls `server_lost`, if set. */
+    double reconnect_seconds;
+    void (*server_lost)(void *context);
+    void *context;
 } fitd_client_options;
 
 #define FITD_CLIENT_OPTIONS(...)                                                                   \
@@ -320,6 +325,8 @@ typedef struct {
     /* Read as the model's training data was. `contents` must fit in one message. An image of a
      * folder that cannot be read is an error here, where fitd_upload_files skips it. */
     const fitd_files *files;
+    /* For a job: while there is one with this id, no new one is made. By default a random one. */
+    const char *request_id;
 } fitd_request;
 
 #define FITD_REQUEST(...) ((fitd_request){.size = sizeof(fitd_request), __VA_ARGS__})
@@ -393,6 +400,7 @@ typedef struct {
     const char *owner;
     int64_t priority;
     const char *waiting_reason; /* empty unless it should compute and cannot at this moment */
+    const char *request_id;
 } fitd_job;
 
 typedef struct {
@@ -442,7 +450,7 @@ FITD_CALL fitd_error *fitd_watch_job(fitd_client *client, const char *id, int64_
                                      fitd_events **events);
 
 /* Waits for the next event, which is NULL after the last. The stream owns it, and it lasts until
- * there is another. */
+ * there is another. A stream that breaks goes on where it broke; see `reconnect_seconds`. */
 FITD_CALL fitd_error *fitd_events_next(fitd_events *events, const fitd_event **event);
 /* Waits at most that long, and tells whether fitd_events_next would return at once. */
 FITD_API bool fitd_events_wait(fitd_events *events, double seconds);

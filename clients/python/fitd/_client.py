@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,7 @@ from fitd._job import History, Job
 from fitd._model import Model, Problem
 from fitd._options import CompileOptions, EvaluateOptions, FitOptions, PredictOptions, whole_number
 from fitd._progress import Progress, Verbose
-from fitd._rpc import Connection, Error, invalid
+from fitd._rpc import Connection, invalid
 from fitd.v1 import dataset_pb2, job_pb2, model_pb2, predict_pb2, serving_pb2
 
 if TYPE_CHECKING:
@@ -33,18 +32,24 @@ def connect(
     tls_ca: str | os.PathLike[str] | None = None,
     tls_client_cert: str | os.PathLike[str] | None = None,
     tls_client_key: str | os.PathLike[str] | None = None,
+    reconnect_timeout: float = 60,
 ) -> Client:
     """A client of the server at `address`: by default $FITD_SERVER, or else 127.0.0.1:50051.
 
     `tls=True` trusts the usual authorities. `tls_ca` is a PEM file of others, and the client's
     certificate and key are for mutual TLS; each of them implies `tls`. What is left out comes from
     $FITD_TOKEN, $FITD_TLS, $FITD_TLS_CA and so on. The first call makes the connection.
+
+    Jobs, uploads and downloads wait `reconnect_timeout` seconds for a server that has gone away.
     """
+    if not reconnect_timeout >= 0:
+        raise invalid(f"reconnect_timeout must not be negative, and is {reconnect_timeout}")
     try:
         access = Access.of(token, tls, tls_ca, tls_client_cert, tls_client_key)
     except (OSError, ValueError) as error:
         raise invalid(str(error)) from None
-    return Client(address or os.environ.get("FITD_SERVER") or "127.0.0.1:50051", access)
+    address = address or os.environ.get("FITD_SERVER") or "127.0.0.1:50051"
+    return Client(address, access, reconnect_timeout)
 
 
 def _wait_or_cancel(job: Job) -> History:
@@ -52,8 +57,7 @@ def _wait_or_cancel(job: Job) -> History:
     try:
         return job.wait()
     except KeyboardInterrupt:
-        with suppress(Error):
-            job.cancel()
+        job._connection.cancel(job.id)
         raise
 
 
@@ -66,9 +70,9 @@ class Client:
     a Dataset, the path of a file or a folder, encoded images, or something that yields batches.
     """
 
-    def __init__(self, address: str, access: Access) -> None:
+    def __init__(self, address: str, access: Access, reconnect_timeout: float) -> None:
         self.address = address
-        self._connection = Connection(address, access)
+        self._connection = Connection(address, access, reconnect_timeout)
 
     def close(self) -> None:
         """Closes the connection. Jobs go on."""
@@ -154,6 +158,7 @@ class Client:
             self._connection, x, y, options.get("sample_weight"), steps=("steps", steps)
         )
         request = job_pb2.EvaluateRequest(
+            request_id=_options.request_id(options),
             steps=steps,
             compile=_options.compile_options(options),
             batch_size=data.batch_size_for("batch_size", whole_number("batch_size", batch_size)),
@@ -353,6 +358,5 @@ class Client:
         verbose: Verbose,
         callbacks: _callbacks.Callbacks | None = None,
     ) -> Job:
-        with self._connection.errors():
-            message = self._connection.jobs.SubmitJob(request).job
+        message = self._connection.submit(request)
         return Job(self._connection, message, model, verbose, callbacks)

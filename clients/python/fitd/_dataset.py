@@ -15,7 +15,6 @@ from fitd._options import whole_number
 from fitd._rpc import CHUNK_BYTES, Connection, Error
 from fitd.v1 import dataset_pb2
 
-_RECONNECT_SECONDS = 60
 _TRIES_WITHOUT_PROGRESS = 4
 _BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.ABORTED)
 
@@ -157,6 +156,6 @@ def upload(
             if (
                 error.code not in _BROKEN
                 or hopeless
-                or not connection.reconnect(_RECONNECT_SECONDS)
+                or not connection.reconnect(connection.reconnect_timeout)
             ):
                 raise

@@ -27,7 +27,12 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 
 def download_model(connection: Connection, model_id: str, file: IO[bytes]) -> None:
+    """A download that breaks goes on where it broke."""
     request = model_pb2.DownloadModelRequest(model_id=model_id)
-    with connection.errors():
+
+    def fetch(_: bool) -> None:
         for response in connection.models.DownloadModel(request):
             file.write(response.chunk)
+            request.offset += len(response.chunk)
+
+    connection.patiently(fetch)

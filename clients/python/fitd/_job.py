@@ -22,7 +22,7 @@ from fitd._callbacks import Callbacks
 from fitd._download import download_model, replacing
 from fitd._logs import logs_of
 from fitd._progress import Progress, Verbose
-from fitd._rpc import RECONNECT_SECONDS, Connection, Error, status_code
+from fitd._rpc import Connection, Error, Patience, status_code
 from fitd._tensorboard import LogDirectory
 from fitd.v1 import job_pb2
 
@@ -113,8 +113,8 @@ class Job:
     def _current(self) -> job_pb2.Job:
         if _state(self._message) not in _FINAL_STATES:
             request = job_pb2.GetJobRequest(job_id=self.id)
-            with self._connection.errors():
-                self._message = self._connection.jobs.GetJob(request).job
+            jobs = self._connection.jobs
+            self._message = self._connection.patiently(lambda _: jobs.GetJob(request).job)
         return self._message
 
     @property
@@ -135,7 +135,7 @@ class Job:
     def events(self, after: int = 0) -> Iterator[Event]:
         """Yields the events whose `sequence` is above `after`, until the job ends.
 
-        A broken connection is picked up where it broke, if the server is back within a minute.
+        A broken connection is picked up where it broke, if the server is back in time.
         The job waits for its Python callbacks, so they run meanwhile, unless `wait` runs them.
         """
         callbacks = self._callbacks if self._callbacks and self._callbacks.answers else None
@@ -151,6 +151,7 @@ class Job:
                     yield event
 
     def _messages(self, after: int, *, answers: bool) -> Generator[job_pb2.Event, None, None]:
+        patience = Patience(self._connection)
         while True:
             request = job_pb2.WatchJobRequest(job_id=self.id, after_sequence=after, answers=answers)
             stream = self._connection.jobs.WatchJob(request)
@@ -160,6 +161,7 @@ class Job:
                         if self._callbacks and self._callbacks.log_directory:
                             self._callbacks.log_directory.keep_up(response.event)
                         after = response.event.sequence
+                        patience.renew()
                         if response.event.HasField("state"):
                             self._message = response.event.state.job
                         yield response.event
@@ -167,10 +169,8 @@ class Job:
             except Error as error:
                 if not self._connection.server_is_away(error):
                     raise
-                time.sleep(0.2)  # A server that is stopping refuses calls but is still connected.
-                if not self._connection.reconnect(RECONNECT_SECONDS):
-                    hint = f"client.job({self.id!r}) finds the job again"
-                    raise Error(error.code, f"{error.message}; {hint}") from None
+                hint = f"client.job({self.id!r}) finds the job again"
+                patience.bear(Error(error.code, f"{error.message}; {hint}"))
             finally:
                 stream.cancel()
 
@@ -267,16 +267,15 @@ class Job:
     def _ask(self, call: Callable[[Any], Any], request: Any, *states: str) -> None:
         """Asks until the job is in one of those states or has ended."""
         for attempt in itertools.count():
-            with self._connection.errors():
-                self._message = call(request).job
+            self._message = self._connection.patiently(lambda _: call(request).job)
             if _state(self._message) in (*states, *_FINAL_STATES):
                 return
             time.sleep(min(0.005 * (attempt + 1), 0.2))
 
     def delete(self) -> None:
         """Deletes a finished job from the server, with its events and its result."""
-        with self._connection.errors():
-            self._connection.jobs.DeleteJob(job_pb2.DeleteJobRequest(job_id=self.id))
+        request, jobs = job_pb2.DeleteJobRequest(job_id=self.id), self._connection.jobs
+        self._connection.once(lambda: jobs.DeleteJob(request), grpc.StatusCode.NOT_FOUND)
 
     def download(self, path: str | os.PathLike[str], model_id: str | None = None) -> Path:
         """Saves the trained model, or a checkpoint event's, as a `.keras` file.

@@ -109,15 +109,15 @@ class Model:
 
     def _send_file(self, file: IO[bytes]) -> None:
         size = file.seek(0, os.SEEK_END)
-        file.seek(0)
 
         def requests() -> Iterator[model_pb2.UploadModelRequest]:
             yield model_pb2.UploadModelRequest(size_bytes=size, temporary=True)
-            while chunk := file.read(CHUNK_BYTES):
+            for offset in range(0, size, CHUNK_BYTES):  # A try that broke may still be reading.
+                chunk = os.pread(file.fileno(), CHUNK_BYTES, offset)
                 yield model_pb2.UploadModelRequest(chunk=chunk)
 
-        with self._connection.errors():
-            stored = self._connection.models.UploadModel(requests()).model
+        models = self._connection.models
+        stored = self._connection.patiently(lambda _: models.UploadModel(requests()).model)
         self.source = model_pb2.ModelSource(id=stored.id)
         self._config = _read_config(file)
 

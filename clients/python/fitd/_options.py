@@ -29,6 +29,7 @@ class RunOptions(CompileOptions, total=False):
     threads: int | None
     yield_every: Literal["auto", "batch", "epoch", "never"] | float | None
     priority: int | None
+    request_id: str | None
 
 
 class PredictOptions(TypedDict, total=False):
@@ -77,6 +78,13 @@ def whole_number(name: str, value: Any, least: int = 1, bits: int = 63) -> int:
     return number
 
 
+def request_id(options: Mapping[str, Any]) -> str | None:
+    value = options.get("request_id")
+    if value is None or (isinstance(value, str) and value):
+        return value
+    raise invalid(f"request_id must be a text that is not empty, not {value!r}")
+
+
 def _class_weight(value: Any) -> dict[int, float]:
     if value is None:
         return {}
@@ -101,6 +109,7 @@ def fit_request(
     if split and not 0 <= split < 1:
         raise invalid(f"validation_split must be at least 0 and below 1, not {split}")
     request = job_pb2.FitRequest(
+        request_id=request_id(options),
         compile=compile_options(options),
         batch_size=whole_number("batch_size", batch_size),
         epochs=whole_number("epochs", epochs),

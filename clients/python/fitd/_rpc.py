@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 import grpc
 
@@ -20,10 +23,13 @@ from fitd.v1 import (
 
 # Bulk data moves in messages of this size. Anything smaller travels inside its request.
 CHUNK_BYTES = 1 << 20
-# How long a server may be away, say for a restart.
-RECONNECT_SECONDS = 60
 # gRPC itself cancels a call that reaches a server while that is shutting down.
 _SERVER_AWAY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_RETRY_SECONDS = 0.2
+# A call that lasts so long has reached the server.
+_LASTING_SECONDS = 1
+
+_T = TypeVar("_T")
 
 
 class Error(Exception):
@@ -52,8 +58,10 @@ def status_code(number: int) -> grpc.StatusCode:
 
 
 class Connection:
-    def __init__(self, address: str, access: Access) -> None:
+    def __init__(self, address: str, access: Access, reconnect_timeout: float) -> None:
         self.address = address
+        self.reconnect_timeout = reconnect_timeout
+        self._reached = False  # An address that has never answered is not waited for.
         self._closed = False
         loopback = address.startswith(("127.", "localhost:", "[::1]"))
         options = {
@@ -78,7 +86,7 @@ class Connection:
         self.channel.close()
 
     def server_is_away(self, error: Error) -> bool:
-        return error.code in _SERVER_AWAY and not self._closed
+        return error.code in _SERVER_AWAY and self._reached and not self._closed
 
     @contextmanager
     def errors(self) -> Iterator[None]:
@@ -90,37 +98,88 @@ class Connection:
             if error.code() == grpc.StatusCode.UNAVAILABLE:
                 message = f"cannot reach fitd at {self.address}: {message}"
             raise Error(error.code(), message) from None
+        self._reached = True
 
     def cancel(self, job_id: str) -> None:
         """For a caller that is about to raise an error of its own."""
         with suppress(grpc.RpcError):
             self.jobs.CancelJob(job_pb2.CancelJobRequest(job_id=job_id))
 
-    def answer(self, request: job_pb2.AnswerCallRequest) -> bool:
-        """False if the job no longer waits for it."""
-        sent_before = False
+    def patiently(self, call: Callable[[bool], _T]) -> _T:
+        """Repeats a call while the server is away. Its argument says whether it was tried before."""
+        patience, again = Patience(self), False
         while True:
             try:
                 with self.errors():
-                    self.jobs.AnswerCall(request)
-                return True
+                    return call(again)
             except Error as error:
-                if error.code == grpc.StatusCode.FAILED_PRECONDITION:
-                    return sent_before
-                if not self.server_is_away(error):
+                patience.bear(error)
+                again = True
+
+    def submit(self, request: job_pb2.SubmitJobRequest) -> job_pb2.Job:
+        inner = getattr(request, str(request.WhichOneof("job")))
+        inner.request_id = inner.request_id or uuid.uuid4().hex
+        if not self._reached:  # Or a wrong address would look like a reply that was lost.
+            with self.errors():
+                self.channel.unary_unary("/grpc.health.v1.Health/Check")(b"")
+        job: job_pb2.Job = self.patiently(lambda _: self.jobs.SubmitJob(request).job)
+        return job
+
+    def once(self, call: Callable[[], object], repeated: grpc.StatusCode) -> None:
+        """For a call that fails with that code if an earlier try, whose reply was lost, worked."""
+
+        def attempt(again: bool) -> None:
+            try:
+                call()
+            except grpc.RpcError as error:
+                if not again or error.code() != repeated:
                     raise
-                time.sleep(0.2)
-                if not self.reconnect(RECONNECT_SECONDS):
-                    raise
-                sent_before = True
+
+        self.patiently(attempt)
+
+    def answer(self, request: job_pb2.AnswerCallRequest) -> bool:
+        """False if the job no longer waits for it."""
+        closed = grpc.StatusCode.FAILED_PRECONDITION
+        try:
+            self.once(lambda: self.jobs.AnswerCall(request), closed)
+        except Error as error:
+            if error.code != closed:
+                raise
+            return False
+        return True
 
     def reconnect(self, seconds: float) -> bool:
         """Waits for the server to answer again, and says whether it did."""
         ready = grpc.channel_ready_future(self.channel)
         try:
-            ready.result(seconds)
+            ready.result(min(seconds, threading.TIMEOUT_MAX))
         except grpc.FutureTimeoutError:
             return False
         finally:
             ready.cancel()
         return True
+
+
+class Patience:
+    """Waits for a server that is away, say for a restart, between the tries of one call."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._tried = time.monotonic()
+        self._deadline: float | None = None
+
+    def renew(self) -> None:
+        """The present try has made progress."""
+        self._deadline = None
+
+    def bear(self, error: Error) -> None:
+        """Returns when it is time for another try, or raises the error."""
+        now = time.monotonic()
+        if self._deadline is None or now - self._tried > _LASTING_SECONDS:
+            self._deadline = now + self._connection.reconnect_timeout
+        if not self._connection.server_is_away(error) or now >= self._deadline:
+            raise error
+        time.sleep(_RETRY_SECONDS)  # A server that is stopping refuses calls but is connected.
+        if not self._connection.reconnect(self._deadline - now):
+            raise error
+        self._tried = time.monotonic()

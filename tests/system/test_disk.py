@@ -1,0 +1,145 @@
+"""A disk that fills up, and the settings that free it."""
+
+import os
+import resource
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import wire
+from fitd.v1 import dataset_pb2, job_pb2, model_pb2
+from harness import Server
+from resuming import ALWAYS, dense, follow, lines, story
+from wire import MIB, Code, fails
+
+EXHAUSTED = Code.RESOURCE_EXHAUSTED
+
+
+@pytest.fixture
+def cramped(tmp_path):
+    """A server whose data is on 16 MiB of tmpfs, in a mount namespace that a `cat` keeps alive."""
+    script = 'mount -t tmpfs -o size=16m tmpfs "$0" && echo mounted && exec cat'
+    server = Server(tmp_path, *ALWAYS)
+    server.data_dir.mkdir()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["unshare", "-rm", "sh", "-c", script, server.data_dir], **pipes) as cat:
+        if not cat.stdout.readline():
+            pytest.skip("this machine allows no user namespace")
+        server.launcher = ["nsenter", "-t", str(cat.pid), "-U", "-m", "--preserve-credentials"]
+        server.disk = Path(f"/proc/{cat.pid}/root{server.data_dir}")
+        with server:
+            yield server
+
+
+def fill(server):
+    with suppress(OSError), (server.disk / "filler").open("ab", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+    assert os.statvfs(server.disk).f_bavail == 0
+
+
+def test_a_fit_that_is_under_way_keeps_its_result_on_a_full_disk(cramped):
+    fields = {"model": dense(4000), "epochs": 3, "callbacks": ["ClientCallback"]}
+    fields["execution"] = {"seed": 1, "threads": 1}
+    cramped.stop()
+    cramped.flags = []  # With no checkpoint to make room.
+    job = wire.submit(cramped.start(), **fields)
+    events = follow(cramped, job.id, lambda call: call.progress.epoch == 2 and fill(cramped))
+    trained = wire.download(cramped, story(events)["result"])
+    wire.delete_job(cramped, job.id)
+    (cramped.disk / "filler").unlink()
+    again = story(follow(cramped, wire.submit(cramped, **fields).id))
+    assert wire.download(cramped, again["result"]) == trained
+
+
+def test_a_checkpoint_that_does_not_fit_costs_only_a_warning(cramped):
+    job = wire.submit(cramped, model=dense(4000), epochs=2, callbacks=["ClientCallback"])
+    filled = []
+    events = follow(cramped, job.id, lambda _: filled or filled.append(fill(cramped)))
+    assert len(story(events)["epochs"]) == 2
+    assert sum("cannot write a checkpoint" in line for line in lines(events)) == 1
+
+
+def test_what_cannot_fit_fails_alone_and_before_it_trains(cramped):
+    kept = wire.final(wire.fit(cramped))
+    with fails(EXHAUSTED, "disk"):
+        wire.upload_dataset(cramped, *wire.blobs(1_000_000))
+    events = list(wire.watch(cramped, wire.submit(cramped, model=dense(200_000)).id))
+    assert wire.final(events).error.code == EXHAUSTED.value[0]
+    assert "no room for the trained model" in wire.final(events).error.message
+    assert not wire.history(events)
+    assert not list((cramped.disk / "incoming").iterdir())
+    assert wire.get_job(cramped, kept.id) == kept
+    assert wire.history(wire.fit(cramped))
+
+
+def test_a_job_whose_history_fills_the_disk_fails_and_can_be_deleted(cramped):
+    cramped.stop()
+    cramped.flags = []
+    kept = wire.final(wire.fit(cramped.start()))
+    result = wire.download(cramped, kept.result_model_id)
+    job = wire.submit(cramped, epochs=wire.ENDLESS, callbacks=["ClientCallback"])
+    call = wire.watch_until(cramped, job.id, "call")[-1]
+    endless = wire.submit(cramped, epochs=wire.ENDLESS)
+    wire.watch_until(cramped, endless.id, "epoch")
+    fill(cramped)
+    events = list(wire.watch(cramped, endless.id))
+    assert wire.final(events).error.code == EXHAUSTED.value[0]
+    assert "disk is full" in wire.final(events).error.message
+    epochs = [epoch.epoch for epoch in wire.of_kind(events, "epoch")]
+    assert epochs == list(range(len(epochs)))
+
+    cramped.kill()
+    wire.delete_job(cramped.start(), endless.id)
+    (cramped.disk / "filler").unlink()
+    assert wire.download(cramped, kept.result_model_id) == result
+    stop = job_pb2.AnswerCallRequest(job_id=job.id, sequence=call.sequence, stop_training=True)
+    cramped.jobs.AnswerCall(stop)
+    assert wire.watch_until(cramped, job.id, "call", 2)[-1].call.stop_training
+
+
+def test_a_limit_on_file_sizes_fails_a_job_before_it_trains(start_server):
+    server = start_server()
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (2 * MIB, 2 * MIB))
+    with fails(EXHAUSTED, "no room for the trained model"):
+        wire.fit(server, model=dense(50_000))
+    assert wire.history(wire.fit(server))
+
+
+def listed(server):
+    models = server.models.ListModels(model_pb2.ListModelsRequest()).models
+    datasets = server.datasets.ListDatasets(dataset_pb2.ListDatasetsRequest()).datasets
+    jobs = server.jobs.ListJobs(job_pb2.ListJobsRequest()).jobs
+    return {thing.id for thing in (*models, *datasets, *jobs)}
+
+
+def test_retention_removes_all_that_is_old_but_for_what_is_in_use(start_server):
+    server = start_server()
+    trained = wire.final(wire.fit(server, execution={"seed": 1}))
+    wire.fit(server, execution={"seed": 2})
+    wire.upload_model(server, wire.IDENTITY)
+    wire.upload_dataset(server, *wire.blobs(7))
+    data = wire.upload_dataset(server, *wire.blobs())
+    inputs = {"model": {"id": trained.result_model_id}, "data": {"dataset_id": data.id}}
+    waiting = wire.submit(server, callbacks=["ClientCallback"], **inputs)
+    server.flags += ["--job-ttl", "1", "--upload-ttl", "1"]
+    server.restart()
+    wire.eventually(lambda: listed(server) == {waiting.id, trained.result_model_id, data.id})
+
+    server.flags = ["--upload-ttl", "1"]
+    result = story(follow(server.restart(), waiting.id))["result"]
+    wire.eventually(lambda: listed(server) == {waiting.id, result})
+    assert wire.stored_files(server) == {result}
+
+
+def test_deleting_a_job_gives_its_historys_room_back(start_server):
+    server = start_server()
+    database = server.data_dir / "fitd.db"
+    job = wire.final(wire.fit(server, epochs=3000, data=wire.inline(*wire.blobs(4))))
+    server.restart()
+    before = database.stat().st_size
+    wire.delete_job(server, job.id)
+    server.stop()
+    assert database.stat().st_size < before / 2
