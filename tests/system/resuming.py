@@ -53,6 +53,20 @@ def every_kind_of_state(**changes):
     return fields | changes
 
 
+def with_frozen_layers():
+    x = np.random.default_rng(0).normal(size=(1003, 64)).astype("f")
+    stack = [layer("Dense", units=64, trainable=False), layer("Dropout", rate=0.2)]
+    return {
+        "model": {"json": sequential([64], *stack, layer("Dense", units=3, activation="softmax"))},
+        "data": wire.inline(x, np.arange(len(x)) % 3),
+        "batch_size": 16,
+        "epochs": 2,
+        "validation_split": 0.3,
+        "execution": {"seed": 1, "threads": 1, "steps_per_execution": 7},
+        "callbacks": [configured("ClientCallback", batches=True)],
+    }
+
+
 def dense(units):
     return {"json": sequential([4], layer("Dense", units=units), layer("Dense", units=3))}
 

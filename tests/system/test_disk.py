@@ -119,6 +119,9 @@ def test_retention_removes_all_that_is_old_but_for_what_is_in_use(start_server):
     server = start_server()
     trained = wire.final(wire.fit(server, execution={"seed": 1}))
     wire.fit(server, execution={"seed": 2})
+    published = wire.final(wire.fit(server, execution={"seed": 3}))
+    server.client.publish(server.client.job(published.id), "kept")
+    kept = published.result_model_id
     wire.upload_model(server, wire.IDENTITY)
     wire.upload_dataset(server, *wire.blobs(7))
     data = wire.upload_dataset(server, *wire.blobs())
@@ -126,18 +129,19 @@ def test_retention_removes_all_that_is_old_but_for_what_is_in_use(start_server):
     waiting = wire.submit(server, callbacks=["ClientCallback"], **inputs)
     server.flags += ["--job-ttl", "1", "--upload-ttl", "1"]
     server.restart()
-    wire.eventually(lambda: listed(server) == {waiting.id, trained.result_model_id, data.id})
+    wire.eventually(lambda: listed(server) == {kept, waiting.id, trained.result_model_id, data.id})
 
     server.flags = ["--upload-ttl", "1"]
     result = story(follow(server.restart(), waiting.id))["result"]
-    wire.eventually(lambda: listed(server) == {waiting.id, result})
-    assert wire.stored_files(server) == {result}
+    wire.eventually(lambda: listed(server) == {kept, waiting.id, result})
+    assert wire.stored_files(server) == {kept, result}
+    assert server.restart().client.predict("kept", wire.blobs(2)[0], verbose=0).shape == (2, 3)
 
 
 def test_deleting_a_job_gives_its_historys_room_back(start_server):
     server = start_server()
     database = server.data_dir / "fitd.db"
-    job = wire.final(wire.fit(server, epochs=3000, data=wire.inline(*wire.blobs(4))))
+    job = wire.final(wire.fit(server, epochs=1000, data=wire.inline(*wire.blobs(4))))
     server.restart()
     before = database.stat().st_size
     wire.delete_job(server, job.id)

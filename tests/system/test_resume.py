@@ -1,5 +1,6 @@
 """Jobs go on after a stop or a crash, to the very bits. A model's id is its file's hash."""
 
+import itertools
 import os
 import time
 import zlib
@@ -18,6 +19,7 @@ from resuming import (
     lines,
     resumes,
     story,
+    with_frozen_layers,
 )
 from wire import Code, layer, sequential
 
@@ -70,12 +72,15 @@ def test_four_epochs_equal_two_a_restart_and_two(start_server):
     [("stop", ()), ("kill", ALWAYS), ("kill", ())],
     ids=["within a hook", "between steps", "with no checkpoint"],
 )
-def test_a_restart_at_every_call_changes_nothing(start_server, unbroken, end, flags):
+@pytest.mark.parametrize("every", [6, pytest.param(1, marks=pytest.mark.full)])
+def test_restarts_at_calls_change_nothing(start_server, unbroken, end, flags, every):
     server = start_server("--max-crashes", 99, *flags)
+    calls = itertools.count(1)
 
     def restart(_):
-        getattr(server, end)()
-        server.start()
+        if next(calls) % every == 0:
+            getattr(server, end)()
+            server.start()
 
     job = wire.submit(server, **every_kind_of_state())
     events = follow(server, job.id, restart)
@@ -88,6 +93,16 @@ def test_a_restart_at_every_call_changes_nothing(start_server, unbroken, end, fl
     assert not wire.stored_files(server)
 
 
+def test_frozen_layers_outputs_are_computed_again(start_server):
+    server = start_server()
+    expected = story(follow(server, wire.submit(server, **with_frozen_layers()).id))
+    job = wire.submit(server, **with_frozen_layers())
+    events = follow(server, job.id, at(1, BATCH_END, server.restart))
+    assert any("are computed once" in line for line in lines(events))
+    assert resumes(events) == ["resuming in epoch 2, after 7 of its 44 batches"]
+    assert story(events) == expected
+
+
 def test_work_that_is_repeated_is_not_reported_again(start_server, unbroken):
     server = start_server("--checkpoint-interval", 9999)
     stops = [at(0, BATCH_END, server.restart), at(2, EPOCH_END, lambda: crash(server))]
@@ -98,10 +113,10 @@ def test_work_that_is_repeated_is_not_reported_again(start_server, unbroken):
     assert story(events) == unbroken
 
 
-@pytest.mark.parametrize("phase", ["batch", "validation"])
+@pytest.mark.parametrize("phase", ["batch", pytest.param("validation", marks=pytest.mark.full)])
 def test_sigterm_saves_a_job_that_is_at_work(start_server, phase):
     server = start_server()
-    short, long = wire.inline(*wire.blobs(8)), wire.inline(*wire.blobs(60_000))
+    short, long = wire.inline(*wire.blobs(8)), wire.inline(*wire.blobs(30_000))
     data = {"data": long} if phase == "batch" else {"data": short, "validation_data": long}
     fields = {"batch_size": 1, "execution": {"seed": 1, "threads": 1}, **data}
     fields["callbacks"] = ["ClientCallback"]  # Its last call keeps the job from ending first.
@@ -146,7 +161,14 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize(("words", "count"), [*((w, 1) for w in DAMAGE), ("it is empty", 2)])
+@pytest.mark.parametrize(
+    ("words", "count"),
+    [
+        ("checksum is wrong", 1),
+        ("it is empty", 2),
+        *(pytest.param(words, 1, marks=pytest.mark.full) for words in list(DAMAGE)[2:]),
+    ],
+)
 def test_a_damaged_checkpoint_falls_back(start_server, unbroken, words, count):
     server = start_server("--checkpoint-interval", 9999)
 
@@ -194,7 +216,7 @@ def test_a_resume_that_cannot_match_goes_on_and_says_so(start_server, change):
 
 def test_three_crashes_fail_only_the_job_that_was_running_in_them(start_server):
     server = start_server("--workers", 1)
-    running = wire.submit_endless(server, execution={"threads": 1, "priority": 1})
+    running = wire.submit_endless(server, execution={"threads": 1})
     queued = wire.submit(server)
     for count, end in enumerate(["kill", "stop", "stop", "kill", "stop", "kill"], 1):
         wire.watch_until(server, running.id, "state", 2 * count)

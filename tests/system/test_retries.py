@@ -16,6 +16,8 @@ from harness import BIN
 from resuming import dense
 from wire import Code, fails
 
+LOSS = wire.CLASSIFYING["loss"]
+
 
 def test_a_request_id_makes_one_job(start_server):
     server = start_server("--max-jobs", 8)
@@ -89,12 +91,12 @@ def test_a_fit_outlasts_cuts_in_its_submit_its_events_and_its_download(
     with Flaky(server, *markers) as relay:
         if program == "python":
             with fitd.connect(relay.address) as client:
-                options = {"optimizer": "adam", "loss": "mse", "request_id": "once-only"}
+                options = {"optimizer": "adam", "loss": LOSS, "request_id": "once-only"}
                 history = client.fit(model, client.dataset(data), epochs=3, verbose=0, **options)
                 history.job.download(output)
             assert history.epoch == [0, 1, 2]
         else:
-            flags = ["--optimizer=adam", "--loss=mse", "--epochs=3", "--request-id=once-only"]
+            flags = ["--optimizer=adam", f"--loss={LOSS}", "--epochs=3", "--request-id=once-only"]
             command = [BIN / "fitctl", "--server", relay.address, "fit", model_id, data, *flags]
             shown = subprocess.check_output([*command, "-o", output], text=True)
             assert [shown.count(f"Epoch {n}/3 - ") for n in (1, 2, 3)] == [1, 1, 1]
@@ -107,11 +109,13 @@ def test_the_clients_make_up_request_ids(server):
     model = wire.upload_model(server, wire.CLASSIFIER).id
     data = wire.upload_dataset(server, *wire.blobs()).id
     command = [BIN / "fitctl", "--server", server.address, "fit", model, data, "--detach"]
-    options = {"optimizer": "sgd", "loss": "mse"}
+    options = {"optimizer": "sgd", "loss": LOSS}
     jobs = [
         *(server.client.submit(wire.CLASSIFIER, *wire.blobs(), **options).id for _ in range(2)),
         *(
-            subprocess.check_output([*command, "--optimizer=sgd", "--loss=mse"], text=True).strip()
+            subprocess.check_output(
+                [*command, "--optimizer=sgd", f"--loss={LOSS}"], text=True
+            ).strip()
             for _ in range(2)
         ),
     ]
