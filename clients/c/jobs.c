@@ -205,14 +205,14 @@ fitd_error *fitd_pause_job(fitd_client *client, const char *id, fitd_job **job) 
     Fitd__V1__PauseJobRequest request = FITD__V1__PAUSE_JOB_REQUEST__INIT;
     request.job_id = (char *)id;
     return as_error(
-        result_fetch(client, METHOD(job, "PauseJob"), &request, &job_result, (void **)job));
+        result_await(client, METHOD(job, "PauseJob"), &request, &job_result, (void **)job));
 }
 
 fitd_error *fitd_resume_job(fitd_client *client, const char *id, fitd_job **job) {
     Fitd__V1__ResumeJobRequest request = FITD__V1__RESUME_JOB_REQUEST__INIT;
     request.job_id = (char *)id;
     return as_error(
-        result_fetch(client, METHOD(job, "ResumeJob"), &request, &job_result, (void **)job));
+        result_await(client, METHOD(job, "ResumeJob"), &request, &job_result, (void **)job));
 }
 
 fitd_error *fitd_delete_job(fitd_client *client, const char *id) {

@@ -216,7 +216,7 @@ def test_a_resume_that_cannot_match_goes_on_and_says_so(start_server, change):
 
 def test_three_crashes_fail_only_the_job_that_was_running_in_them(start_server):
     server = start_server("--workers", 1)
-    running = wire.submit_endless(server, execution={"threads": 1})
+    running = wire.submit_endless(server, execution={"threads": 1, "priority": 1})
     queued = wire.submit(server)
     for count, end in enumerate(["kill", "stop", "stop", "kill", "stop", "kill"], 1):
         wire.watch_until(server, running.id, "state", 2 * count)
