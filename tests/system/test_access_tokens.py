@@ -1,15 +1,19 @@
 """The tokens file, and what one user can learn of another."""
 
+import functools
 import hashlib
+import itertools
 import json
 import os
 import re
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+from google.protobuf.message_factory import GetMessageClass
 
 import fitd
 import wire
@@ -252,6 +256,37 @@ def test_anothers_id_is_like_one_that_does_not_exist(team, what):
     assert not wire.get_job(team.alice, team.ids["running"]).HasField("end_time")
 
 
+def id_fields(message):
+    """The way to each field that holds an id, at any depth."""
+    for field in message.fields:
+        if field.message_type and not field.is_repeated:
+            yield from ([field.name, *way] for way in id_fields(field.message_type))
+        elif field.type == field.TYPE_STRING and re.fullmatch(
+            "(job_|.*model_|.*dataset_)?id", field.name
+        ):
+            yield [field.name]
+
+
+def test_no_field_of_any_method_tells_anothers_id_from_an_unknown_one(team):
+    def outcome(method, way, given):
+        fields = functools.reduce(lambda inner, name: {name: inner}, reversed(way), given)
+        request = GetMessageClass(method.input_type)(**fields).SerializeToString()
+        path = f"/{method.containing_service.full_name}/{method.name}"
+        with pytest.raises(grpc.RpcError) as caught:
+            next(team.bob.channel.stream_stream(path)(iter([request])))
+        return caught.value.code(), caught.value.details().replace(given, "ID")
+
+    modules = [module for name, module in sys.modules.items() if re.match("fitd.*_pb2$", name)]
+    services = [each for module in modules for each in module.DESCRIPTOR.services_by_name.values()]
+    hidden = set()
+    for method in (method for service in services for method in service.methods):
+        for way, real in itertools.product(id_fields(method.input_type), team.ids.values()):
+            seen = outcome(method, way, real)
+            assert seen == outcome(method, way, "0" * len(real)), (method.name, way)
+            hidden |= {method.name} if seen[0] == Code.NOT_FOUND else set()
+    assert {"PauseJob", "ResumeJob", "PublishModel", "Evaluate"} <= hidden
+
+
 def test_anothers_hash_saves_no_upload(team):
     x, y = blobs(seed=5)
     digest = hashlib.sha256(x.tobytes() + y.tobytes()).hexdigest()
@@ -303,6 +338,8 @@ def test_an_admin_reaches_everything(team):
     assert own.id not in job_ids(team.alice)
 
     job = wire.submit_endless(team.alice, execution=ONE_THREAD)
+    root.jobs.PauseJob(job_pb2.PauseJobRequest(job_id=job.id))
+    wire.eventually(lambda: wire.get_job(team.alice, job.id).state == job_pb2.JOB_STATE_PAUSED)
     assert wire.cancel(root, job.id).state == job_pb2.JOB_STATE_CANCELLED
     wire.delete_job(root, job.id)
     assert job.id not in job_ids(team.alice)

@@ -125,6 +125,13 @@ def test_a_message_far_past_the_limit_is_cut_off_while_it_arrives(start_server):
     assert check(b"", wait_for_ready=True) == b"\x08\x01"
 
 
+def test_a_map_may_not_repeat_a_key(server):
+    halves = [wire.fit_request(class_weight={1: 2.0}), job_pb2.FitRequest(class_weight={1: 3.0})]
+    request = b"".join(half.SerializeToString() for half in halves)
+    with fails(Code.INVALID_ARGUMENT, "class 1 twice"):
+        list(server.channel.unary_stream("/fitd.v1.JobService/Fit")(request))
+
+
 def test_no_message_of_the_api_holds_itself():
     """protobuf-c unpacks by recursion, with no limit on the depth."""
 
