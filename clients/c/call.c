@@ -252,7 +252,7 @@ Status call_create(fitd_client *client, Method method, const void *request, Call
     const size_t headers = !GRPC_SLICE_IS_EMPTY(call->authorization.value);
     grpc_op ops[] = {
         {.op = GRPC_OP_SEND_INITIAL_METADATA,
-         .data.send_initial_metadata = {headers, &call->authorization}},
+         .data.send_initial_metadata = {.count = headers, .metadata = &call->authorization}},
         {.op = GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata = {&call->headers}},
     };
     start(call, &call->opening, ops, COUNT_OF(ops));

@@ -257,7 +257,8 @@ static Step *next_step(RpcCall *call) {
 
 static void take_step(RpcCall *call, Step *step) {
     call->missed_turn = false;
-    Status status = call->method ? caller_recheck(&call->caller, call->rpc->options.tokens) : OK;
+    Tokens *tokens = call->rpc->options.tokens;
+    Status status = step == step_start ? OK : caller_recheck(&call->caller, tokens);
     if (!status) status = step(call);
     if (call->missed_turn) {
         call->repeat = step;

@@ -79,10 +79,8 @@ size_t json_mutate(Bytes text, Bytes donor, uint8_t *out, size_t capacity, unsig
     json_t *other = json_loadb((const char *)donor.data, (size_t)donor.size, 0, NULL);
     const Place place = pick(root, NULL, &seed);
     if (place.value) change(place, other, &seed);
-    char *result = place.value ? json_dumps(root, JSON_COMPACT) : NULL;
-    const size_t size = result && strlen(result) <= capacity ? strlen(result) : 0;
-    if (size) memcpy(out, result, size);
-    free(result);
+    const bool fits = place.value && json_dumpb(root, NULL, 0, JSON_COMPACT) <= capacity;
+    const size_t size = fits ? json_dumpb(root, (char *)out, capacity, JSON_COMPACT) : 0;
     json_decref(other);
     json_decref(root);
     return size;

@@ -86,7 +86,8 @@ size_t LLVMFuzzerCustomCrossOver(const uint8_t *data, size_t size, const uint8_t
 static bool replay(const Target *target, const char *path) {
     struct stat file;
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    uint8_t *data = fstat(descriptor, &file) == 0 ? malloc((size_t)file.st_size) : NULL;
+    uint8_t *data =
+        descriptor >= 0 && fstat(descriptor, &file) == 0 ? malloc((size_t)file.st_size) : NULL;
     if (!data || read(descriptor, data, (size_t)file.st_size) != file.st_size) {
         perror(path);
         abort();

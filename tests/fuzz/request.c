@@ -13,12 +13,9 @@
 #include "tests/fuzz/fuzz.h"
 
 static const ProtobufCServiceDescriptor *const services[] = {
-    &fitd__v1__dataset_service__descriptor,
-    &fitd__v1__job_service__descriptor,
-    &fitd__v1__model_service__descriptor,
-    &fitd__v1__prediction_service__descriptor,
-    &fitd__v1__server_service__descriptor,
-    &fitd__v1__serving_service__descriptor,
+    &fitd__v1__dataset_service__descriptor,        &fitd__v1__job_service__descriptor,
+    &fitd__v1__model_service__descriptor,          &fitd__v1__prediction_service__descriptor,
+    &fitd__v1__server_service__descriptor,         &fitd__v1__serving_service__descriptor,
     &inference__grpcinference_service__descriptor,
 };
 
