@@ -177,9 +177,10 @@ static Tensor run_steps(Model *model, Call *c, const Layer *layer, Value *x, int
     }
     lowering->rows = rows;
     lowering->cuts = cuts;
-    return (Tensor){graph_concatenate(g, values, calls, 1),
-                    mask,
-                    {y.logits.kind, graph_concatenate(g, logits, calls, 1), y.logits.axis + 1}};
+    return (Tensor){
+        .value = graph_concatenate(g, values, calls, 1),
+        .mask = mask,
+        .logits = {y.logits.kind, graph_concatenate(g, logits, calls, 1), y.logits.axis + 1}};
 }
 
 /* Steps become rows of one large batch, unless that would change the result. */
@@ -337,6 +338,34 @@ static Tensors call_across_cuts(Call *c, const Layer *layer, Tensor *tensors, in
     return outputs;
 }
 
+static bool is_operation(const Node *node, const char *class_name) {
+    return node && node->member->layer->is_operation &&
+           strcmp(node->member->layer->class_name, class_name) == 0;
+}
+
+/* Every tensor of a Functional model must come from an input. One that is not to depend on the
+ * batch, like a table of positions, starts from max(zeros_like(x)). Whatever is done to such
+ * tensors alone leaves the rows independent. */
+static void mark_rowless(Lowering *lowering, const Node *node, const Tensor *tensors,
+                         Tensors outputs, bool mixed_before) {
+    int count = 0;
+    bool spans_rows = false;
+    for (int i = 0; i < node->source_count; i++) {
+        count += tensors[i].rowless;
+        spans_rows |= tensors[i].rowless && value_shape(tensors[i].value).dims[0] > 1;
+    }
+    const bool starts = outputs.count == 1 && node->source_count == 1 && outputs.items->value &&
+                        is_operation(node, "Max") &&
+                        is_operation(node->sources->node, "ZerosLike") &&
+                        value_shape(outputs.items->value).rank == 0;
+    const bool rowless = starts || (count && count == node->source_count);
+    for (int i = 0; i < outputs.count; i++) outputs.items[i].rowless = rowless;
+    if (rowless)
+        lowering->mixes_rows = mixed_before;
+    else if (!node->member->layer->is_operation) /* operations treat them as constants */
+        lowering->mixes_rows |= spans_rows;
+}
+
 static Tensors run_node(Model *model, Lowering *lowering, const Node *node, Tensor *tensors,
                         bool training, bool wrapped) {
     const Layer *layer = node->member->layer;
@@ -362,8 +391,10 @@ static Tensors run_node(Model *model, Lowering *lowering, const Node *node, Tens
         tensors[first.tensors - tensors + i].mask = masks.tensors[i].value;
     c.training = is_training(model, &c, layer, training);
 
+    const bool mixed_before = lowering->mixes_rows;
     Tensors outputs = layer->network ? call_network(model, &c, node)
                                      : call_across_cuts(&c, layer, tensors, node->source_count);
+    mark_rowless(lowering, node, tensors, outputs, mixed_before);
     for (int i = 0; i < c.argument_count; i++)
         if (!c.arguments_taken[i] && !json_is_null(c.arguments[i].json))
             problems_add(lowering->problems, layer->name, c.arguments[i].name ?: "args",
@@ -433,6 +464,8 @@ Tensor *model_forward(Model *model, Lowering *lowering, const Tensor *inputs, bo
     Tensor *outputs = run_network(model, lowering, model->root, inputs, training);
     bool complete = outputs && !lowering->problems->total;
     for (int i = 0; complete && i < network->output_count; i++) complete = outputs[i].value;
+    for (int i = 0; complete && i < network->output_count; i++)
+        lowering->mixes_rows |= outputs[i].rowless;
     if (complete && model->file) check_surplus(model, lowering);
     if (complete && network->open_input && model->open_input_shape.rank == 0) {
         model->open_input_shape = value_shape(inputs->value);

@@ -23,6 +23,7 @@ typedef struct {
     Value *value;
     Value *mask; /* 0 or 1 over the value's first axes, or NULL */
     Logits logits;
+    bool rowless; /* it has no batch axis, and is the same for every batch */
 } Tensor;
 
 typedef struct {

@@ -104,6 +104,47 @@ static Value *one_hot(Call *c) {
     return operand_cast(g, (Operand){.value = hit, .type = DTYPE_BOOL}, type);
 }
 
+static Value *log_clipped(Graph *g, Value *p) {
+    p = graph_map2(g, FN_MAXIMUM, p, graph_scalar(g, KERAS_EPSILON));
+    return graph_map1(g, FN_LOG, graph_map2(g, FN_MINIMUM, p, graph_scalar(g, 1 - KERAS_EPSILON)));
+}
+
+static Value *binary_crossentropy(Call *c) {
+    Graph *g = c->g;
+    Value *target = operand_cast(g, operand_read(c, 0, "target"), DTYPE_F32);
+    Value *x = operand_cast(g, operand_read(c, 1, "output"), DTYPE_F32), *one = graph_scalar(g, 1);
+    if (config_bool(c->config, "from_logits", false))
+        return graph_subtract(g, graph_map1(g, FN_SOFTPLUS, x), graph_multiply(g, x, target));
+    Value *against = graph_multiply(g, graph_subtract(g, target, one),
+                                    log_clipped(g, graph_subtract(g, one, x)));
+    return graph_subtract(g, against, graph_multiply(g, target, log_clipped(g, x)));
+}
+
+/* The variant tells that the target has class numbers. */
+static Value *categorical_crossentropy(Call *c) {
+    Graph *g = c->g;
+    const Operand given = operand_read(c, 0, "target");
+    Value *x = operand_cast(g, operand_read(c, 1, "output"), DTYPE_F32);
+    const Shape shape = value_shape(x);
+    const int axis = config_axis(g, c->config, "axis", -1, shape.rank);
+    operation_mixes_rows(c, axis == 0);
+    Value *target = operand_cast(g, given, c->variant ? DTYPE_I32 : DTYPE_F32);
+    if (c->variant) {
+        if (value_shape(target).rank < shape.rank) target = insert_axis(g, target, axis);
+        target = graph_map2(g, FN_INT_EQUAL, target, graph_index(g, shape, axis));
+        Value *found = graph_reduce(g, REDUCE_MAX, target, 1U << axis, false);
+        lowering_add_fault(c->lowering, truth_not(g, found),
+                           "a label is out of range for the %lld classes of \"%s\"",
+                           (long long)shape.dims[axis], c->config->layer);
+    }
+    Value *logs =
+        config_bool(c->config, "from_logits", false)
+            ? graph_softmax(g, x, axis, true)
+            : log_clipped(g, graph_divide(g, x, graph_reduce(g, REDUCE_SUM, x, 1U << axis, true)));
+    Value *terms = graph_multiply(g, target, logs);
+    return graph_scale(g, graph_reduce(g, REDUCE_SUM, terms, 1U << axis, false), -1);
+}
+
 static const LayerClass classes[] = {
     {"Relu", named, 0, 0},
     {"Relu6", named, 0, 0},
@@ -131,6 +172,9 @@ static const LayerClass classes[] = {
     {"Softmax", softmax, 0, false},
     {"LogSoftmax", softmax, 0, true},
     {"OneHot", one_hot, LAYER_READS_DTYPE, 0},
+    {"BinaryCrossentropy", binary_crossentropy, 0, 0},
+    {"CategoricalCrossentropy", categorical_crossentropy, 0, false},
+    {"SparseCategoricalCrossentropy", categorical_crossentropy, 0, true},
 };
 
 const LayerFamily nn_operations = OPERATION_FAMILY("Neural network operations", classes);

@@ -45,8 +45,10 @@ static const char *declared_type(const json_t *json) {
 }
 
 /* The graph knows only F32 and I32, so the config tells truth values and small integers. */
-static Operand tensor_operand(Graph *g, const json_t *json, Value *value) {
-    Operand x = {.value = value, .type = value ? value_dtype(value) : DTYPE_F32, .rows = true};
+static Operand tensor_operand(Graph *g, const json_t *json, const Tensor *tensor) {
+    Operand x = {.value = tensor->value,
+                 .type = tensor->value ? value_dtype(tensor->value) : DTYPE_F32,
+                 .rows = !tensor->rowless};
     DType declared;
     if (!type_from_name(declared_type(json), &declared)) return x;
     if (declared == DTYPE_BOOL && x.type == DTYPE_I32) x.value = operand_cast(g, x, DTYPE_BOOL);
@@ -75,7 +77,7 @@ static Operand constant_operand(Call *c, const char *field, json_t *json) {
 Operand operand_optional(Call *c, int position, const char *name) {
     const Given given = layer_argument(c, position, name);
     if (given.count == 1 && (!given.json || json_has_class(given.json, "__keras_tensor__")))
-        return tensor_operand(c->g, given.json, given.tensors->value);
+        return tensor_operand(c->g, given.json, given.tensors);
     return given.json ? constant_operand(c, name, given.json) : (Operand){0};
 }
 
@@ -92,7 +94,7 @@ Operand *operand_list(Call *c, int position, const char *name, int *count) {
     for (int i = 0, next = 0; i < *count; i++) {
         json_t *item = json_array_get(given.json, (size_t)i);
         if (json_has_class(item, "__keras_tensor__") && next < given.count)
-            list[i] = tensor_operand(c->g, item, given.tensors[next++].value);
+            list[i] = tensor_operand(c->g, item, &given.tensors[next++]);
         else if (!json_is_null(item))
             list[i] = constant_operand(c, name, item);
     }

@@ -15,7 +15,7 @@ typedef struct {
     Value *value; /* I32 for the integer types, and otherwise F32 */
     DType type;   /* F32, I32, BOOL, or an integer of 8 or 16 bits */
     bool weak;    /* a plain number, which takes the type of an integer that it meets */
-    bool rows;    /* a tensor, as against a constant */
+    bool rows;    /* a tensor with the batch axis, as against a constant or a rowless one */
 } Operand;
 
 /* An argument, as `layer_argument` finds it. The value is NULL if an optional one is absent. */

@@ -341,6 +341,7 @@ static const LossClass losses[] = {
     {"SparseCategoricalCrossentropy sparse_categorical_crossentropy",
      sparse_categorical_crossentropy},
     {"crossentropy ce", any_crossentropy},
+    {"LossFunctionWrapper", score_formula},
 };
 
 const Catalog loss_catalog = CATALOG("keras.losses", losses);

@@ -180,6 +180,7 @@ static const MetricClass metrics[] = {
      .terms = sparse_top_k_accuracy},
     {"CosineSimilarity cosine_similarity", UP, .terms = score_cosine_similarity},
     {"LogCoshError log_cosh_error", DOWN, score_log_cosh, .usual_name = "logcosh"},
+    {"MeanMetricWrapper", NEITHER, .terms = score_formula},
     {"RootMeanSquaredError root_mean_squared_error", DOWN, .track = track_root_mean_square},
     {"R2Score r2_score", UP, .track = track_r2},
     {"TruePositives true_positives", NEITHER, .track = track_rate, TRUE_POSITIVES},

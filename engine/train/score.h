@@ -76,7 +76,7 @@ Value *score_square(Graph *g, Value *x);
 Value *score_constant(Score *s, Numbers numbers);
 /* Where along `axis` the greatest value is, with that axis kept. */
 Value *score_best_class(Graph *g, Value *x, int axis);
-ScoreFunction score_log_cosh, score_cosine_similarity;
+ScoreFunction score_log_cosh, score_cosine_similarity, score_formula;
 
 /* A loss for one batch: the sum of `values`, which has the gradient of the sum of `surrogate`. */
 typedef struct {

@@ -335,10 +335,14 @@ class Callbacks:
             if path is None:  # A later one overwrites it.
                 return
             os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
+            weights_only = callback.save_weights_only
+            own = _keras.save_as_own(self._model, path, weights_only=weights_only)
             with zipfile.ZipFile(path) as archive, replacing(target) as file:
-                weights_only = callback.save_weights_only
+                unpacked = weights_only and not own
                 with (
-                    archive.open("model.weights.h5") if weights_only else path.open("rb") as source
+                    archive.open("model.weights.h5")
+                    if unpacked
+                    else (own or path).open("rb") as source
                 ):
                     shutil.copyfileobj(source, file)
         if callback.verbose:

@@ -125,9 +125,11 @@ class Client:
         in_place = model if _keras.is_model(model) else None
         if in_place is not None:
             self._check_in_place(model, options)
+            if validation or request.validation_split:
+                _keras.check_steps(model, "evaluate")
         callbacks = _callbacks.Callbacks(self._connection, request, model, verbose, options)
 
-        sent = self._send_model(model, data, Purpose())
+        sent = self._send_model(model, data, Purpose(), fitting=True)
         if data.needs_upload or (validation and validation.needs_upload):
             self._check_before_upload(sent, request.compile, training=True)
         if in_place is not None:
@@ -254,10 +256,24 @@ class Client:
         """The classes that the model was trained on, by their numbers. Empty if it knows none."""
         return Model(self._connection, model).class_names()
 
-    def check(self, model: Any, **options: Unpack[CompileOptions]) -> list[Problem]:
-        """Everything in the model that the server cannot run. Empty if it will run."""
+    def check(
+        self, model: Any, x: Any = None, y: Any = None, **options: Unpack[CompileOptions]
+    ) -> list[Problem]:
+        """Everything in the model that the server cannot run. Empty if it will run.
+
+        A Keras model's Python code is traced, for which it may need the shapes of some data.
+        """
         _options.check_names(options, CompileOptions)
-        return Model(self._connection, model).problems(_options.compile_options(options))
+        try:
+            if x is not None:
+                sent = self._send_model(model, data_from(self._connection, x, y), Purpose())
+            else:
+                if _keras.is_model(model):
+                    _keras.check_steps(model, "fit")
+                sent = Model(self._connection, model)
+        except _keras.Refusal as refusal:
+            return [Problem(refusal.layer, refusal.field, f"{refusal.field}: {refusal.reason}")]
+        return sent.problems(_options.compile_options(options))
 
     def upload(
         self, x: Any, y: Any = None, sample_weight: Any = None, **options: Unpack[ReadOptions]
@@ -335,10 +351,17 @@ class Client:
             raise invalid("call model.compile() with an optimizer and a loss before fit()")
         _keras.check_weights(model)
 
-    def _send_model(self, model: Any, data: Data, purpose: Purpose) -> Model:
-        if _keras.is_model(model) and not model.built:
-            model.build(data.input_shapes(purpose))  # As Keras does on the first batch.
-        return Model(self._connection, model)
+    def _send_model(
+        self, model: Any, data: Data, purpose: Purpose, *, fitting: bool = False
+    ) -> Model:
+        use = "predict" if purpose.inputs_only else "evaluate" if purpose.testing else "fit"
+        if _keras.is_model(model):
+            _keras.check_steps(model, use)
+            if not model.built and not _keras.has_code(model):
+                model.build(data.input_shapes(purpose))  # As Keras does on the first batch.
+            if _keras.needs_sample(model):
+                _keras.note_sample(model, data.sample(purpose))
+        return Model(self._connection, model, fitting=fitting)
 
     @staticmethod
     def _check_before_upload(

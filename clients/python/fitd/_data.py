@@ -26,6 +26,7 @@ from fitd.v1 import dataset_pb2, model_pb2, read_pb2, tensor_pb2
 
 # Each becomes a row of full size in the server's memory, however small its file is.
 _INLINE_IMAGES = 16
+_SAMPLE_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ def _shapes(specs: Sequence[tensor_pb2.TensorSpec]) -> Any:
     if specs[0].name:
         return {spec.name: shape for spec, shape in zip(specs, shapes, strict=True)}
     return shapes[0] if len(shapes) == 1 else shapes
+
+
+def _first_rows(x: NamedArrays, y: NamedArrays) -> tuple[NamedArrays, NamedArrays]:
+    x, y = ([(name, array[:_SAMPLE_ROWS].copy()) for name, array in side] for side in (x, y))
+    return x, y
 
 
 def _raw_tensors(*sides: NamedArrays) -> dataset_pb2.RawTensors:
@@ -68,6 +74,11 @@ class Data(ABC):
     def input_shapes(self, purpose: Purpose) -> Any:
         """As Keras's `build` takes them."""
         return _shapes(self._store(purpose)._message.x)
+
+    def sample(self, purpose: Purpose) -> tuple[NamedArrays, NamedArrays]:
+        """The first rows of x and of y."""
+        x, y = self._store(purpose).head(_SAMPLE_ROWS)
+        return named_arrays(x, "x"), named_arrays(y, "y")
 
     @abstractmethod
     def upload(self, purpose: Purpose, *, temporary: bool) -> Dataset: ...
@@ -109,6 +120,9 @@ class Arrays(Data):
     def input_shapes(self, purpose: Purpose) -> Any:
         return _shapes(_raw_tensors(*self._sides).x)
 
+    def sample(self, purpose: Purpose) -> tuple[NamedArrays, NamedArrays]:
+        return _first_rows(self.x, self.y)
+
     def upload(self, purpose: Purpose, *, temporary: bool) -> Dataset:
         def pieces() -> Iterator[bytes]:
             return (chunk for array in self._all for chunk in chunks_of(array))
@@ -146,6 +160,9 @@ class Batches(Data):
 
     def input_shapes(self, purpose: Purpose) -> Any:
         return _shapes(_raw_tensors(*self._first).x)
+
+    def sample(self, purpose: Purpose) -> tuple[NamedArrays, NamedArrays]:
+        return _first_rows(self._first[0], self._first[1])
 
     def upload(self, purpose: Purpose, *, temporary: bool) -> Dataset:
         rows = _raw_tensors(*self._first)
@@ -228,6 +245,9 @@ class Frame(Data):
 
     def input_shapes(self, purpose: Purpose) -> Any:
         return self._choose(purpose).input_shapes(purpose)
+
+    def sample(self, purpose: Purpose) -> tuple[NamedArrays, NamedArrays]:
+        return self._choose(purpose).sample(purpose)
 
     def upload(self, purpose: Purpose, *, temporary: bool) -> Dataset:
         return self._choose(purpose).upload(purpose, temporary=temporary)

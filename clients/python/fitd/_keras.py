@@ -6,17 +6,46 @@ import json
 import shutil
 import sys
 import tempfile
+import types
+import warnings
 import weakref
 import zipfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-from fitd._rpc import invalid, unsupported
+import grpc
+
+from fitd._arrays import NamedArrays
+from fitd._rpc import Error, invalid, unsupported
+
+if TYPE_CHECKING:
+    from fitd._tracing.twin import Twin
 
 # What the server has noted in a trained model's file, such as its class names. Keras keeps none of
 # it, so it is kept here for as long as the model lives.
 _notes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# For a model with Python code: rows of its latest data, as x and y, and what its latest fit ran.
+_samples: weakref.WeakKeyDictionary[Any, tuple[NamedArrays, NamedArrays]] = (
+    weakref.WeakKeyDictionary()
+)
+_twins: weakref.WeakKeyDictionary[Any, Twin] = weakref.WeakKeyDictionary()
+
+# Methods that a subclass can replace, and that the server would not run, by what calls them.
+_STEPS = {
+    "fit": ("train_step", "make_train_function", "compute_loss", "compute_metrics"),
+    "evaluate": ("test_step", "make_test_function", "compute_loss", "compute_metrics"),
+    "predict": ("predict_step", "make_predict_function"),
+}
+
+
+class Refusal(Error):
+    """Python code in a model that cannot be traced."""
+
+    def __init__(self, layer: str, field: str, reason: str) -> None:
+        super().__init__(grpc.StatusCode.INVALID_ARGUMENT, f'layer "{layer}": {field}: {reason}')
+        self.layer, self.field, self.reason = layer, field, reason
 
 
 def is_model(value: Any) -> bool:
@@ -24,12 +53,47 @@ def is_model(value: Any) -> bool:
     return keras is not None and isinstance(value, keras.Model)
 
 
+def is_builtin(value: Any) -> bool:
+    """For an object or a function."""
+    owner = value if isinstance(value, types.FunctionType) else type(value)
+    return str(owner.__module__).startswith("keras.")
+
+
+def has_code(operation: Any) -> bool:
+    """Whether it is, or is a model that holds, a user's class or a function."""
+    keras = sys.modules["keras"]
+    if not is_builtin(operation) or isinstance(operation, keras.layers.Lambda):
+        return True
+    if isinstance(operation, keras.layers.Activation):
+        return not is_builtin(operation.activation)
+    parts = getattr(operation, "operations", None) or getattr(operation, "layers", [])
+    return is_model(operation) and any(map(has_code, parts))
+
+
+def needs_sample(model: Any) -> bool:
+    from fitd._tracing import scores
+
+    return has_code(model) or scores.has_code(model)
+
+
+def note_sample(model: Any, sample: tuple[NamedArrays, NamedArrays]) -> None:
+    _samples[model] = sample
+
+
+def check_steps(model: Any, use: str) -> None:
+    """`use` is "fit", "evaluate" or "predict"."""
+    for name in _STEPS[use]:
+        if not is_builtin(getattr(type(model), name)):
+            reason = "the server runs Keras's own steps, and none of a client's code"
+            raise Refusal(model.name, name, f"it is overridden, but {reason}")
+
+
 def undecayed_weights(model: Any) -> list[str]:
     """The places of the weights in `exclude_from_weight_decay`, which no config holds."""
     optimizer = model.optimizer
     if not getattr(optimizer, "weight_decay", None):
         return []
-    weights = enumerate(model.trainable_variables)
+    weights = enumerate(_twins[model].trained if model in _twins else model.trainable_variables)
     return [str(i) for i, weight in weights if not optimizer._use_weight_decay(weight)]
 
 
@@ -50,7 +114,7 @@ def _changed_options(layer: Any) -> Iterator[str]:
 
 
 def check_weights(model: Any) -> None:
-    for layer in model._flatten_layers():
+    for layer in filter(is_builtin, model._flatten_layers()):
         for option in _changed_options(layer):
             raise unsupported(f'layer "{layer.name}": changing {option} once the layer is built')
         for part in layer._flatten_layers(include_self=False, recursive=False):
@@ -87,15 +151,52 @@ def serialize(value: Any) -> Any:
     return config
 
 
-def save(model: Any, file: IO[bytes]) -> None:
-    """Writes a `.keras` file without dates, so that the server stores an unchanged model once."""
+def _build_optimizer(model: Any) -> None:
+    if getattr(model, "optimizer", None) is not None and not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+
+
+def _compile_config(model: Any, graph: Any, y: NamedArrays) -> dict[str, Any] | None:
+    from fitd._tracing import scores
+
+    if not model.compiled or not model._compile_config:
+        return None
+    compiled: dict[str, Any] = model.get_compile_config()
+    _complete(model._compile_config.config, compiled)
     # Keras would write the one that compile() got, even if another has taken its place.
-    optimizer = sys.modules["keras"].saving.serialize_keras_object(
-        getattr(model, "optimizer", None)
-    )
-    with tempfile.TemporaryDirectory() as directory:
-        path = Path(directory, "model.keras")
-        model.save(path)
+    compiled["optimizer"] = sys.modules["keras"].saving.serialize_keras_object(model.optimizer)
+    try:
+        if scores.has_code(model):
+            scores.rewrite(model, graph, y, compiled)
+    except Refusal:
+        if y:
+            raise
+        return None  # The targets' shapes were a guess, and without targets no loss is needed.
+    return compiled
+
+
+def save(model: Any, file: IO[bytes], *, fitting: bool = False) -> Any:
+    """Writes a `.keras` file without dates, so that the server stores an unchanged model once.
+
+    It gives the model that is in the file, which for one with Python code is its twin.
+    """
+    x, y = _samples.get(model, (None, []))
+    with tempfile.TemporaryDirectory() as directory, ExitStack() as traced:
+        path, graph = Path(directory, "model.keras"), model
+        if has_code(model):
+            from fitd._tracing.twin import twin_of
+
+            twin = traced.enter_context(twin_of(model, x))
+            graph = twin.model
+            if getattr(model, "optimizer", None) is not None:
+                twin.take_optimizer(model.optimizer)
+            if fitting:
+                _twins[model] = twin
+                _build_optimizer(model)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The object being serialized includes a `lambda`")
+            compiled = _compile_config(model, graph, y)
+            graph.save(path)
         with zipfile.ZipFile(path) as saved, zipfile.ZipFile(file, "w") as undated:
             for member in saved.infolist():
                 info = zipfile.ZipInfo(member.filename)
@@ -108,13 +209,11 @@ def save(model: Any, file: IO[bytes]) -> None:
                             metadata["fitd"] = notes
                         target.write(json.dumps(metadata).encode())
                     elif member.filename == "config.json" and model.compiled:
-                        config = json.load(source)
-                        if compiled := config.get("compile_config"):
-                            _complete(model._compile_config.config, compiled)
-                            compiled["optimizer"] = optimizer
+                        config = json.load(source) | {"compile_config": compiled or {}}
                         target.write(json.dumps(config).encode())
                     else:
                         shutil.copyfileobj(source, target)
+    return graph
 
 
 def nest_outputs(model: Any, outputs: list[Any]) -> Any:
@@ -132,8 +231,24 @@ def learning_rate(optimizer: Any) -> float | None:
 
 def load_state(model: Any, path: Path) -> None:
     """Gives `model` the weights and the optimizer state in a `.keras` file."""
-    if not model.optimizer.built:
-        model.optimizer.build(model.trainable_variables)
-    model.load_weights(path)
+    _build_optimizer(model)
+    if model in _twins:
+        _twins[model].give_state(path, model.optimizer)
+    else:
+        model.load_weights(path)
     with zipfile.ZipFile(path) as archive:
         _notes[model] = json.loads(archive.read("metadata.json")).get("fitd")
+
+
+def save_as_own(model: Any, path: Path, *, weights_only: bool) -> Path | None:
+    """A traced model's checkpoint as the user's model saves it, so that it can also load it."""
+    if model is None or model not in _twins:
+        return None
+    own = path.with_name("own.weights.h5" if weights_only else "own.keras")
+    variables = [*model.weights, *model.optimizer.variables]
+    before = [variable.numpy() for variable in variables]
+    load_state(model, path)
+    (model.save_weights if weights_only else model.save)(own)
+    for variable, value in zip(variables, before, strict=True):  # Callbacks may be watching it.
+        variable.assign(value)
+    return own

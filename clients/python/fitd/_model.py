@@ -63,7 +63,7 @@ def _is_published_name(model: Any) -> bool:
 class Model:
     """A model that the server can be told about. Making one uploads its file, if it has one."""
 
-    def __init__(self, connection: Connection, model: Any) -> None:
+    def __init__(self, connection: Connection, model: Any, *, fitting: bool = False) -> None:
         self._connection = connection
         self._job = model if isinstance(model, Job) else None
         self._live = model if _keras.is_model(model) else None
@@ -81,7 +81,7 @@ class Model:
             self._send_path(model)
         elif self._live is not None:
             with tempfile.TemporaryFile() as file:
-                _keras.save(model, file)
+                self._live = _keras.save(model, file, fitting=fitting)
                 self._send_file(file)
         else:
             raise invalid(

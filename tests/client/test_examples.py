@@ -1,4 +1,4 @@
-"""The examples of recurrent models learn."""
+"""The examples learn."""
 
 import re
 import runpy
@@ -20,3 +20,8 @@ def test_time_series(server, capsys):
     output = run_example("time_series.py", server, capsys)
     error, naive = map(float, re.search(r"on: (\S+) .*year: (\S+)\)", output).groups())
     assert error < 0.8 * naive, output
+
+
+def test_custom_layers(server, capsys):
+    output = run_example("custom_layers.py", server, capsys)
+    assert float(re.search(r"validation error: (\S+)", output)[1]) < 0.3, output

@@ -1,0 +1,276 @@
+"""Runs Python code on symbolic tensors, and notes the built-in layers and operations it calls.
+
+Keras's own `Layer.__call__` still runs, so masks and `training` travel as they do in a real call.
+The batch size is a number, so any code that works on shapes works here too.
+"""
+
+from __future__ import annotations
+
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import keras
+import numpy as np
+from keras.src.backend import get_keras_mask
+
+from fitd._keras import Refusal, has_code, is_builtin
+
+# Keras's classes and the user's layers are patched during a trace, so there is one at a time.
+LOCK = threading.RLock()
+
+
+@dataclass
+class Step:
+    operation: Any
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    outputs: list[Any]
+    training: bool
+    origin: str  # The user's layer whose code made the call.
+
+
+def symbols(structure: Any) -> list[Any]:
+    return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, keras.KerasTensor)]
+
+
+def is_array(value: Any) -> bool:
+    return not symbols(value) and (isinstance(value, np.ndarray) or keras.ops.is_tensor(value))
+
+
+def depends_on_mode(operation: Any) -> bool:
+    """Whether `training` can change what it does."""
+    layers = operation._flatten_layers() if isinstance(operation, keras.Layer) else []
+    return any(
+        layer._seed_generators
+        or (isinstance(layer, keras.layers.BatchNormalization) and layer.trainable)
+        or (layer._call_has_training_arg and ".image_preprocessing." in type(layer).__module__)
+        for layer in layers
+    )
+
+
+def held_in_inference(layers: list[Any]) -> list[Any]:
+    """The models that a Functional one calls with `training=False`, which the server obeys."""
+    graphs = [getattr(layer, "_nodes_by_depth", {}) for layer in layers]
+    nodes = [node for graph in graphs for level in graph.values() for node in level]
+    return [
+        node.operation
+        for node in nodes
+        if isinstance(node.operation, keras.Model)
+        and is_builtin(node.operation)
+        and node.arguments.kwargs.get("training") is False
+    ]
+
+
+@contextmanager
+def nodes_restored(layers: list[Any]) -> Iterator[None]:
+    """Keras notes each symbolic call in the layer, and `layer.output` would then be ambiguous."""
+    lists = [nodes for layer in layers for nodes in (layer._inbound_nodes, layer._outbound_nodes)]
+    lengths = [len(nodes) for nodes in lists]
+    try:
+        yield
+    finally:
+        for nodes, length in zip(lists, lengths, strict=True):
+            del nodes[length:]
+
+
+def _place_of(error: BaseException) -> str:
+    """The innermost line that is neither Keras's nor ours."""
+    libraries = (str(Path(keras.__file__).parents[1]), str(Path(__file__).parent))
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    return f" at `{own[-1].line}` (line {own[-1].lineno})" if own and own[-1].line else ""
+
+
+class Tape:
+    """One run of `function`, which takes tensors like `specs` with `rows` rows, and uses `layers`.
+
+    A symbolic tensor is an input, a step's output, or stands for a variable or a constant.
+    """
+
+    def __init__(
+        self, function: Callable[[Any], Any], specs: Any, rows: int, layers: list[Any], name: str
+    ) -> None:
+        self.rows = rows
+        self.tables = {
+            id(layer.embeddings): layer
+            for layer in layers
+            if type(layer) is keras.layers.Embedding and layer.built
+        }
+        self.steps: list[Step] = []
+        self.variables: dict[int, Any] = {}  # By the id of their tensors, as are the constants.
+        self.constants: dict[int, Any] = {}
+        self._tensors: dict[int, Any] = {}  # By the id of what they stand for.
+        self._held = {id(model) for model in held_in_inference(layers)}
+        self._origins = [name]
+        self._thread: int | None = threading.get_ident()
+        self._refusal: Refusal | None = None
+
+        self.inputs = keras.tree.map_structure(
+            lambda spec: keras.KerasTensor((rows, *spec.shape[1:]), spec.dtype), specs
+        )
+        with LOCK, nodes_restored(layers), self._intercepted(layers), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*does not support masking")
+            try:
+                outputs = self._inline(name, function, self.inputs)
+            except Exception:  # Keras wraps what passes through its calls.
+                if self._refusal is None:
+                    raise
+                raise self._refusal from self._refusal.__cause__
+        self.outputs = keras.tree.map_structure(self._lift, outputs)
+        if len(symbols(self.outputs)) != len(keras.tree.flatten(self.outputs)):
+            raise Refusal(name, "call", "must return only tensors")
+        self.masks = [get_keras_mask(output) for output in symbols(self.outputs)]
+        self._drop_unused_steps()
+
+    def _refuse(self, field: str, message: str, cause: Exception | None = None) -> Refusal:
+        if self._refusal is None:
+            self._refusal = Refusal(self._origins[-1], field, message)
+            self._refusal.__cause__ = cause
+        return self._refusal
+
+    @contextmanager
+    def _intercepted(self, layers: list[Any]) -> Iterator[None]:
+        def add_loss(*arguments: Any, **options: Any) -> None:
+            advice = "use an activity_regularizer, a weight's regularizer, or another output"
+            raise self._refuse("add_loss", f"no built-in layer can stand for it: {advice}")
+
+        def draw(*arguments: Any, **options: Any) -> None:
+            advice = "use a Dropout, GaussianNoise or GaussianDropout layer"
+            raise self._refuse("keras.random", f"a trace would repeat one draw for ever: {advice}")
+
+        def read(variable: Any) -> None:
+            advice = "only a layer's own weights and an Embedding's table can be used directly"
+            raise self._refuse(variable.path, f"its value would become a constant: {advice}")
+
+        hooks: list[tuple[Any, str, Callable[..., Any]]] = [
+            (keras.Operation, "__call__", self._call),
+            (keras.Operation, "symbolic_call", self._record),
+            (keras.Layer, "add_loss", add_loss),
+            (keras.random.SeedGenerator, "next", draw),
+        ]
+        self._keras_call = keras.Operation.__call__
+        with ExitStack() as patches:
+            for owner, name, hook in hooks:
+                patches.enter_context(
+                    patch.object(owner, name, self._own(getattr(owner, name), hook))
+                )
+            value = property(self._own(keras.Variable.value.fget, read))
+            patches.enter_context(patch.object(keras.Variable, "value", value))
+            for layer in layers:
+                # An Embedding's table is often also the kernel of the output layer.
+                if not is_builtin(layer) or isinstance(layer, keras.layers.Embedding):
+                    patches.enter_context(patch.dict(vars(layer), self._symbolic_attributes(layer)))
+            yield
+
+    def _own(self, original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+        """Other threads, and Keras's work on behalf of a built-in layer, get the original."""
+
+        def either(*arguments: Any, **options: Any) -> Any:
+            chosen = hook if threading.get_ident() == self._thread else original
+            return chosen(*arguments, **options)
+
+        return either
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        thread, self._thread = self._thread, None
+        try:
+            yield
+        finally:
+            self._thread = thread
+
+    def _symbolic_attributes(self, layer: Any) -> dict[str, Any]:
+        """With real variables, `self.w * 2` would be worked out at once, and be a constant."""
+        weights = {id(weight) for weight in layer.weights}
+
+        def swap(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: swap(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return [swap(item) for item in value]
+            return self._lift(value) if id(value) in weights else value
+
+        swapped = {name: swap(value) for name, value in vars(layer).items()}
+        return {
+            name: value
+            for name, value in swapped.items()
+            if not name.endswith("trainable_variables")
+            and any(id(tensor) in self.variables for tensor in symbols(value))
+        }
+
+    def _lift(self, value: Any) -> Any:
+        """A symbolic tensor for a variable or an array."""
+        is_variable = isinstance(value, keras.Variable)
+        if not is_variable and not is_array(value):
+            return value
+        if id(value) not in self._tensors:
+            tensor = self._tensors[id(value)] = keras.KerasTensor(tuple(value.shape), value.dtype)
+            (self.variables if is_variable else self.constants)[id(tensor)] = value
+        return self._tensors[id(value)]
+
+    def _inline(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._origins.append(name)
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            cause = (str(error).strip().splitlines() or [""])[0]
+            raise self._refuse(
+                "call",
+                f"cannot be traced{_place_of(error)}: {type(error).__name__}: {cause} "
+                "(it may use only keras.ops and layers, and cannot branch on a tensor's values or "
+                "assign to a weight)",
+                error,
+            ) from error
+        finally:
+            self._origins.pop()
+
+    def _call(self, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if id(operation) in self._held:
+            kwargs["training"] = False
+        if has_code(operation):
+            outputs = self._inline(operation.name, operation.call, *args, **kwargs)
+            if not (regularizer := getattr(operation, "activity_regularizer", None)):
+                return outputs
+            penalty = keras.layers.Activation(None, activity_regularizer=regularizer)
+            return keras.tree.map_structure(penalty, outputs)
+        # Such as Embedding(ops.arange(n)), which is no constant although its input is.
+        if getattr(operation, "weights", None) or depends_on_mode(operation):
+            args = keras.tree.map_structure(self._lift, args)
+        if symbols((args, kwargs)):
+            return self._record(operation, *args, **kwargs)
+        with self._paused():
+            return self._keras_call(operation, *args, **kwargs)
+
+    def _record(self, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = keras.tree.map_structure(
+            lambda leaf: self._lift(leaf) if isinstance(leaf, keras.Variable) else leaf,
+            (args, kwargs),
+        )
+        if type(operation).__name__ == "GetItem" and isinstance(args[1], slice):
+            args = args[0], (args[1],)  # Keras takes x[:n] only from real tensors.
+        with self._paused():
+            outputs = operation.compute_output_spec(*args, **kwargs)
+        # Some layers give their input's spec back, and each step needs tensors of its own.
+        outputs = keras.tree.map_structure(
+            lambda spec: spec if spec is None else keras.KerasTensor(spec.shape, spec.dtype),
+            outputs,
+        )
+        training = bool(kwargs.pop("training", False))
+        origin = self._origins[-1]
+        self.steps.append(Step(operation, (args, kwargs), symbols(outputs), training, origin))
+        return outputs
+
+    def _drop_unused_steps(self) -> None:
+        used = {id(tensor) for tensor in symbols((self.outputs, self.masks))}
+        kept = []
+        for step in reversed(self.steps):
+            if any(id(output) in used for output in step.outputs):
+                used.update(id(tensor) for tensor in symbols(step.arguments))
+                kept.append(step)
+        self.steps = kept[::-1]

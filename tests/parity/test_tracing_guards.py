@@ -1,0 +1,149 @@
+"""Each way in which a trace could differ from the user's model is refused, by name."""
+
+import itertools
+
+import grpc
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from keras import ops
+
+import fitd
+from custom_models import Chain, Custom
+from parity import normal
+
+pytestmark = pytest.mark.usefixtures("quick_initializers")
+
+X = normal(4, 3)
+CALLS = itertools.count()
+STRAY = L.Dense(3)
+
+
+def is_traced(x):
+    return isinstance(x, keras.KerasTensor)
+
+
+def adds_a_loss(self, x, training):
+    self.add_loss(ops.mean(x))
+    return x
+
+
+def counts(self, x, training):
+    self.w.assign_add(ops.ones(3))
+    return x
+
+
+def branches_on_a_value(self, x, training):
+    return x if not is_traced(x) or ops.sum(x) > 0 else -x
+
+
+def remembers_its_weight(self, x, training):
+    return x * self.w + (np.ones(3, "float32") if is_traced(x) else self.w / self.first)
+
+
+def hides_a_mask(self, x, training):
+    y = x * 2
+    if not is_traced(x):
+        keras.src.backend.set_keras_mask(y, ops.all(x != 0, axis=-1))
+    return y
+
+
+def hides_a_loss(self, x, training):
+    return x if is_traced(x) else adds_a_loss(self, x, training)
+
+
+def with_first(layer):
+    layer.first = layer.w.numpy()
+    return layer
+
+
+CASES = {
+    "if training: the code does not": lambda: Custom(lambda _, x, on: x * 2 if on else x),
+    "if training: the code": lambda: Custom(lambda _, x, on: ops.clip(x, -99, 99) if on else x),
+    'training=True: "always"': lambda: Custom(
+        lambda self, x, _: self.drop(x, training=True), drop=L.Dropout(0.5, name="always")
+    ),
+    "keras.random: ": lambda: Custom(lambda _, x, on: x + keras.random.normal(ops.shape(x))),
+    "keras.random: a trace": lambda: Custom(
+        lambda self, x, _: keras.random.dropout(x, 0.5, seed=self.seeds),
+        seeds=keras.random.SeedGenerator(1),
+    ),
+    "add_loss: ": lambda: Custom(adds_a_loss),
+    r"call: cannot be traced at `self.w.assign_add": lambda: Custom(counts, w=(3,)),
+    r"call: cannot be traced at `return x if not": lambda: Custom(branches_on_a_value),
+    r"\S*kernel: its value would become a constant": lambda: Custom(
+        lambda self, x, _: self.dense(x) @ ops.transpose(self.dense.kernel), dense=L.Dense(3)
+    ),
+    "if training: .* or in two calls": lambda: Custom(lambda _, x, on: x * next(CALLS)),
+    "call: .* changes with the batch size": lambda: Custom(
+        lambda _, x, on: ops.eye(x.shape[0]) @ x
+    ),
+    "call: Tile cannot take the batch size": lambda: Custom(
+        lambda _, x, on: ops.tile(x, (1, x.shape[0]))[:, :3]
+    ),
+}
+OF_THE_MODEL = {
+    "custom/unused: no output is traced to": lambda: Custom(lambda _, x, on: x * 2, unused=(3,)),
+    r"\S*kernel: a built-in layer uses it, and": lambda: Custom(
+        lambda self, x, _: self.dense(x) @ self.dense.kernel, dense=L.Dense(3)
+    ),
+    r"\S*kernel: .* not one of the model's": lambda: Custom(lambda _, x, on: STRAY(x)),
+    "call: what it does depends on the batch": lambda: Custom(
+        lambda _, x, on: sum(x[i : i + 1] for i in range(x.shape[0])) + x
+    ),
+    "call: its trace gives other outputs": lambda: with_first(Custom(remembers_its_weight, w=(3,))),
+    "call: its trace gives other masks": lambda: Custom(hides_a_mask),
+    "call: its trace gives other penalties": lambda: Custom(hides_a_loss),
+    "call: its trace gives other outputs in training": lambda: Custom(
+        lambda _, x, on: x * (2 if on and not is_traced(x) else 1)
+    ),
+}
+REFUSALS = {f'layer "custom": {text}': make for text, make in CASES.items()}
+REFUSALS |= {f'layer "chain": {text}': make for text, make in OF_THE_MODEL.items()}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refused(client, message):
+    x = np.concatenate([normal(9, 3), [[1, 0, 0]]]).astype("float32")  # One row is padded.
+    model = Chain(REFUSALS[message]())
+    model.compile("sgd", "mse")
+    before = keras.Operation.__call__, keras.Variable.value
+    with pytest.raises(fitd.Error, match=message) as refused:
+        client.fit(model, x, x, verbose=0)
+    assert refused.value.code == grpc.StatusCode.INVALID_ARGUMENT
+    assert (keras.Operation.__call__, keras.Variable.value) == before
+    assert not any(map(is_traced, vars(model.parts[0]).values()))
+
+
+@pytest.mark.parametrize(
+    ("method", "call"),
+    [("train_step", "fit"), ("compute_loss", "fit"), ("test_step", "evaluate")],
+)
+def test_an_overridden_step_is_refused_where_it_would_run(client, method, call):
+    model = type("Own", (Chain,), {method: lambda *_: None})(L.Dense(3))
+    model.compile("sgd", "mse")
+    with pytest.raises(fitd.Error, match=f"{method}: it is overridden"):
+        getattr(client, call)(model, X, X, verbose=0)
+    assert client.predict(model, X, verbose=0).shape == (4, 3)
+
+
+def test_a_loss_that_reads_the_models_weights_is_refused(client):
+    model = keras.Sequential([keras.Input((3,)), L.Dense(3)])
+
+    def decayed(y_true, y_pred):
+        return ops.mean(y_true - y_pred) + ops.sum(model.weights[0])
+
+    model.compile("sgd", decayed)
+    with pytest.raises(fitd.Error, match=r'"decayed": \S*kernel: its value would become'):
+        client.fit(model, X, X, verbose=0)
+
+
+def test_check_traces_too(client):
+    assert client.check(keras.Sequential([keras.Input((3,)), L.Lambda(ops.sin)])) == []
+    model = Chain(Custom(adds_a_loss))
+    assert "needs some data" in str(client.check(model)[0])
+    assert [(found.layer, found.field) for found in client.check(model, X)] == [
+        ("custom", "add_loss")
+    ]
+    assert "Sort" in str(client.check(Chain(L.Lambda(ops.sort)), X)[0])
