@@ -13,6 +13,7 @@
 
 #include "common/status.h"
 #include "kernels/ops.h"
+#include "kernels/peers.h"
 
 enum { DEVICE_ALIGNMENT = 256 }; /* of allocations, scratch and packed memory */
 
@@ -24,6 +25,7 @@ typedef struct Fence Fence;         /* a point in a stream */
 typedef struct {
     Device *device;
     int threads;
+    Peers *peers; /* set by the job, if it has other ranks */
 } Stream;
 
 typedef struct KernelImpl KernelImpl;
@@ -91,6 +93,9 @@ typedef struct {
     Status (*record_end)(Stream *stream, Recording **recording);
     Status (*replay)(Stream *stream, Recording *recording);
     void (*recording_destroy)(Recording *recording);
+
+    /* Connects the stream with those of its `peers`, which all call this, before any exchange. */
+    Status (*connect)(Stream *stream);
 
     /* Waiting for a fence means waiting for what was in its stream when it was last placed. */
     Status (*fence_create)(Device *device, Fence **fence);

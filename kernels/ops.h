@@ -90,8 +90,18 @@ typedef enum {
      * the products (T, N, G U), which for other cells is dx. dy's first two strides may be any. */
     OP_RECURRENT_GRAD,
 
+    /* ExchangeKind. Between the ranks of a job, which all run these in the same order. Other ops
+     * run while an exchange is on its way: x stays as it is, and y has no value, until its end. */
+    OP_EXCHANGE_BEGIN, /* x (N) -> y */
+    OP_EXCHANGE_END,   /* x, y -> the very same y */
+
     OP_KIND_COUNT
 } OpKind;
+
+typedef enum {
+    EXCHANGE_SUM,    /* y (N) is the sum of all ranks' x, and has the same bits on each */
+    EXCHANGE_GATHER, /* y (ranks, N) has each rank's x, of F32 or I32 */
+} ExchangeKind;
 
 enum { MAX_INSTRUCTIONS = 24, MAX_PROGRAM_INPUTS = 8 };
 

@@ -155,6 +155,11 @@ static void back_recurrent(Tape *t, const Node *node, Value *dy) {
     for (int i = 0; i < node->input_count; i++) give(t, node, i, gradients[i]);
 }
 
+/* Of a sum, since only ids are gathered before the gradients. */
+static void back_exchange(Tape *t, const Node *node, Value *dy) {
+    give(t, node, 0, graph_sum_ranks(t->g, dy));
+}
+
 /* The last of the node's outputs that carries a gradient. */
 static const Value *last_carrier(const Node *node) {
     return &node->outputs[node->kind == NODE_OP && node->op == OP_RECURRENT];
@@ -171,7 +176,7 @@ static Rule *rule_of(const Node *node) {
         [OP_CONV] = back_conv,           [OP_CONV_GRAD_INPUT] = back_conv,
         [OP_POOL] = back_pool,           [OP_BATCH_NORM] = back_batch_norm,
         [OP_SOFTMAX] = back_softmax,     [OP_GATHER] = back_gather,
-        [OP_RECURRENT] = back_recurrent,
+        [OP_RECURRENT] = back_recurrent, [OP_EXCHANGE_END] = back_exchange,
     };
     return node->kind == NODE_OP ? ops[node->op] : kinds[node->kind];
 }
@@ -195,7 +200,8 @@ void graph_gradients(Graph *g, Value *scalar, Value *const *sources, int count, 
 
     const char *scope = g->scope;
     if (t.wanted[scalar->number])
-        t.gradients[scalar->number] = graph_broadcast(g, graph_scalar(g, 1), value_shape(scalar));
+        t.gradients[scalar->number] =
+            graph_broadcast(g, graph_scalar(g, graph_share(g)), value_shape(scalar));
     for (int n = last; n >= 0; n--) {
         const Node *node = g->nodes[n];
         Value *dy = t.gradients[node->outputs->number];
@@ -203,9 +209,13 @@ void graph_gradients(Graph *g, Value *scalar, Value *const *sources, int count, 
         g->bfloat16 = node->bfloat16;
         if ((dy || t.gradients[last_carrier(node)->number]) && rule_of(node))
             rule_of(node)(&t, node, dy);
+        /* All that read a variable come after it, so its gradient is complete. */
+        if (dy && node->kind == NODE_VARIABLE)
+            split_send_gradient(g, &t.gradients[node->outputs->number]);
     }
     g->scope = scope;
     g->bfloat16 = false;
+    graph_join(g);
     for (int i = 0; i < count; i++)
         if (sources[i]) gradients[i] = t.gradients[sources[i]->number];
 }

@@ -196,10 +196,10 @@ Value *graph_constant(Graph *g, DType dtype, Shape shape, const void *values) {
     return graph_reshape(g, source(g, NODE_SCALAR, dtype, SCALAR, values, bytes), shape);
 }
 
-/* Each element's position along `axis`, or among all elements if that is negative. */
-static Value *positions(Graph *g, Shape shape, int axis) {
+/* The sum over the axes of each element's position times the axis's stride. */
+static Value *positions(Graph *g, Shape shape, const int64_t *strides) {
     Value *index = source(g, NODE_INDEX, DTYPE_INDEX, shape, NULL, 0);
-    for (int i = 0; index && axis >= 0 && i < shape.rank; i++) index->layout.strides[i] = i == axis;
+    for (int i = 0; index && i < shape.rank; i++) index->layout.strides[i] = strides[i];
     return node_add(g, &(NodeSpec){.kind = NODE_POINTWISE,
                                    .fn = FN_LOAD,
                                    INPUTS(index),
@@ -208,7 +208,22 @@ static Value *positions(Graph *g, Shape shape, int axis) {
 }
 
 Value *graph_index(Graph *g, Shape shape, int axis) {
-    return positions(g, shape, axis);
+    int64_t strides[MAX_RANK];
+    for (int i = 0; i < MAX_RANK; i++) strides[i] = i == axis;
+    return positions(g, shape, strides);
+}
+
+/* Each element's number among the draws for the whole batch, whose axis is the one that differs. */
+static Value *draw_numbers(Graph *g, Shape shape) {
+    if (!graph_note(g, shape_check(shape))) return NULL;
+    const Shard shard = g->split.shard;
+    const Layout whole = layout_dense(DTYPE_I32, split_whole_shape(g, shape));
+    int64_t first = 0;
+    for (int i = 0; i < shape.rank; i++)
+        if (whole.shape.dims[i] != shape.dims[i])
+            first += shard.first * (whole.shape.dims[i] / shard.whole) * whole.strides[i];
+    Value *numbers = positions(g, shape, whole.strides);
+    return first ? graph_map2(g, FN_INT_ADD, numbers, graph_integer(g, (int32_t)first)) : numbers;
 }
 
 Value *graph_random_uniform(Graph *g, Shape shape, uint32_t salt) {
@@ -216,7 +231,7 @@ Value *graph_random_uniform(Graph *g, Shape shape, uint32_t salt) {
     Value *noise = graph_variable(g, graph_cursor(g, CURSOR_NOISE_KEY));
     Value *position = graph_variable(g, graph_cursor(g, CURSOR_POSITION));
     Value *key = graph_map2(g, FN_RANDOM_BITS, position, graph_map2(g, FN_RANDOM_BITS, op, noise));
-    return graph_map2(g, FN_RANDOM_UNIFORM, positions(g, shape, -1), key);
+    return graph_map2(g, FN_RANDOM_UNIFORM, draw_numbers(g, shape), key);
 }
 
 void value_store_in(Graph *g, Value *output, const Variable *variable) {

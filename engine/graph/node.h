@@ -2,7 +2,7 @@
 #ifndef ENGINE_GRAPH_NODE_H
 #define ENGINE_GRAPH_NODE_H
 
-#include "engine/graph/graph.h"
+#include "engine/graph/split.h"
 
 typedef enum {
     /* Sources, with their attributes */
@@ -73,6 +73,29 @@ struct Node {
 
 enum { FROM_DATA = 1, FROM_PRODUCT = 2, FROM_CHANGE = 4 };
 
+/* For split.c: values that travel between ranks in one message. */
+typedef enum { CARGO_SUMS, CARGO_IDS, CARGO_ROWS, CARGO_COUNT } Cargo;
+typedef struct Parcel Parcel;
+typedef struct RowList RowList;
+
+typedef struct {
+    Parcel *parcels;
+    int count;
+    int64_t elements;
+    Value *begun;
+} Bucket;
+
+typedef struct {
+    Shard shard; /* zeroed if the graph is not split */
+    const Graph *whole;
+    const char *kept_whole;
+    Shape *shapes; /* those given to `split_whole_shape` */
+    Bucket open[CARGO_COUNT], *sent;
+    RowList **lists;
+    int shape_count, sent_count, list_count;
+    bool statistics_sent;
+} Split;
+
 struct Graph {
     Arena arena;
     Status status;
@@ -85,6 +108,7 @@ struct Graph {
     int node_count, variable_count, output_count;
     int value_count;
     uint32_t draws; /* random ops so far */
+    Split split;
 };
 
 /* Notes a failure, unless there is one already. Returns whether `status` was OK. */
@@ -142,6 +166,11 @@ Value *graph_scatter(Graph *g, Value *rows, Value *values, Shape shape);
 const Node *scatter_of(const Value *value);
 /* a + b, which is made from a row list if both are. */
 Value *gradients_add(Graph *g, Value *a, Value *b);
+
+/* What the step for the whole batch had for `shape`, at the same place in its building. */
+Shape split_whole_shape(Graph *g, Shape shape);
+/* Makes a finished gradient the sum over all ranks, as of `graph_join`. */
+void split_send_gradient(Graph *g, Value **gradient);
 
 /* The gradient for argument `i` of a NODE_POINTWISE, or NULL if there is none. */
 Value *pointwise_gradient(Graph *g, const Node *node, int i, Value *dy);

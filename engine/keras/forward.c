@@ -280,6 +280,7 @@ static Tensors call_layer(Call *c, const Layer *layer) {
     graph_set_scope(c->g, layer->name);
     if (!layer->is_operation) take_constants(c);
     layer_lower(c, layer->layer_class);
+    if (c->lowering->mixes_rows) graph_keep_whole(c->g);
     c->config = NULL;
     return (Tensors){c->outputs, c->output_count};
 }

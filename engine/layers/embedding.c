@@ -17,7 +17,7 @@ static void regularize_rows(Call *c, Value *table, Value *ids) {
     const char *field = "embeddings_regularizer";
     json_t *regularizer = config_take(c->config, field);
     if (!regularizer) return;
-    Value *rows = graph_take_distinct(c->g, table, ids);
+    Value *rows = graph_take_distinct(c->g, table, graph_ids_of_ranks(c->g, ids));
     Value *penalty = regularizer_apply(c->g, c->config, field, regularizer, rows);
     if (!c->trainable) return;
     lowering_add_penalty(c->lowering, penalty);

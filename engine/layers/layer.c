@@ -28,8 +28,8 @@ void lowering_add_fault(Lowering *lowering, Value *bad, const char *format, ...)
     bad = count % size ? graph_reduce(g, REDUCE_MAX, bad, ALL_AXES, false)
                        : graph_reshape(g, bad, SHAPE(size, count / size));
     Value *rows = mask_expand(g, lowering->rows, 2);
-    graph_accumulate(g, REDUCE_MIN, row,
-                     graph_map3(g, FN_INT_WHERE, bad, rows, graph_integer(g, INT32_MAX)));
+    graph_tally(g, REDUCE_MIN, row,
+                graph_map3(g, FN_INT_WHERE, bad, rows, graph_integer(g, INT32_MAX)));
 
     va_list arguments;
     va_start(arguments, format);
@@ -78,6 +78,8 @@ void layer_penalize_activity(Call *c, Value *y, Value *penalty) {
 void layer_regularize_activity(Call *c, Value *y) {
     const char *field = "activity_regularizer";
     json_t *object = config_take(c->config, field);
+    const char *name = object ? object_name(object) : NULL;
+    if (name && strcasestr(name, "orthogonal")) graph_keep_whole(c->g);
     if (object) layer_penalize_activity(c, y, regularizer_apply(c->g, c->config, field, object, y));
 }
 

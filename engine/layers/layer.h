@@ -8,6 +8,7 @@
 #ifndef ENGINE_LAYERS_LAYER_H
 #define ENGINE_LAYERS_LAYER_H
 
+#include "engine/graph/split.h"
 #include "engine/keras/config.h"
 
 #define KERAS_EPSILON 1e-7

@@ -31,14 +31,21 @@ static Value *standardize(Graph *g, Value *x, unsigned axes, double epsilon) {
 }
 
 /* Over all axes but the last, of the elements that the mask keeps, if there is one. */
-static Value *channel_mean(Graph *g, Value *x, Value *mask) {
+static Value *channel_mean(Graph *g, Value *x, Value *mask, bool of_all_ranks) {
     const Shape shape = value_shape(x);
     const unsigned axes = ALL_AXES >> (MAX_RANK + 1 - shape.rank);
-    if (!mask) return graph_mean(g, x, axes, false);
+    if (!mask) {
+        x = graph_mean(g, x, axes, false);
+        return of_all_ranks ? graph_mean_ranks(g, x) : x;
+    }
     Value *count = graph_reduce(g, REDUCE_SUM, graph_broadcast(g, mask, shape), axes, false);
     Value *kept = graph_map3(g, FN_WHERE, mask, x, graph_scalar(g, 0));
-    return graph_divide(g, graph_reduce(g, REDUCE_SUM, kept, axes, false),
-                        graph_shift(g, count, KERAS_EPSILON));
+    Value *sum = graph_reduce(g, REDUCE_SUM, kept, axes, false);
+    if (of_all_ranks) {
+        count = graph_sum_ranks(g, count);
+        sum = graph_sum_ranks(g, sum);
+    }
+    return graph_divide(g, sum, graph_shift(g, count, KERAS_EPSILON));
 }
 
 /* Gives the new value. */
@@ -52,6 +59,7 @@ static Value *move_towards(Graph *g, const Variable *moving, Value *x, double mo
 /* A BatchNormalization's settings and weights. Those of renorm are NULL without it. */
 typedef struct {
     double momentum, epsilon, renorm_momentum, least_ratio, most_ratio, most_offset;
+    bool synchronized; /* and there are other ranks */
     Value *gamma, *beta;
     const Variable *mean, *variance, *deviation, *renorm_mean, *renorm_deviation;
 } BatchNorm;
@@ -101,11 +109,11 @@ static void renormalize(Graph *g, BatchNorm *n, Value *mean, Value *variance) {
     graph_assign(g, n->variance, graph_relu(g, square, INFINITY));
 }
 
-/* Training mode, for what `graph_batch_norm` does not do: a mask, or renorm. */
+/* Training mode, for what `graph_batch_norm` does not do: a mask, renorm, or other ranks. */
 static Value *normalize_in_parts(Graph *g, BatchNorm *n, Value *x, Value *mask) {
-    Value *mean = channel_mean(g, x, mask);
+    Value *mean = channel_mean(g, x, mask, n->synchronized);
     x = graph_subtract(g, x, mean);
-    Value *variance = channel_mean(g, graph_multiply(g, x, x), mask);
+    Value *variance = channel_mean(g, graph_multiply(g, x, x), mask, n->synchronized);
     move_towards(g, n->mean, mean, n->momentum);
     if (n->deviation)
         renormalize(g, n, mean, variance);
@@ -123,7 +131,7 @@ static Value *batch_normalization(Call *c) {
     if (axis == 0) graph_fail(g, "the batch axis cannot be the axis of the features");
     BatchNorm n = {.momentum = config_number(c->config, "momentum", 0.99, 0, 1)};
     n.epsilon = config_number(c->config, "epsilon", 1e-3, 0, INFINITY);
-    config_bool(c->config, "synchronized", false); /* one process sees the whole batch */
+    n.synchronized = config_bool(c->config, "synchronized", false) && graph_is_split(g);
 
     const Shape channels = SHAPE(shape.dims[axis]);
     n.gamma = optional_weight(c, "scale", "gamma", channels, true);
@@ -141,7 +149,7 @@ static Value *batch_normalization(Call *c) {
         Value *shift =
             graph_subtract(g, n.beta, graph_multiply(g, graph_variable(g, n.mean), scale));
         x = graph_add(g, graph_multiply(g, x, scale), shift);
-    } else if (c->mask || n.deviation) {
+    } else if (c->mask || n.deviation || n.synchronized) {
         x = normalize_in_parts(g, &n, x,
                                move_axis(g, mask_expand(g, c->mask, shape.rank), axis, last));
     } else {

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 
 #include "common/checked.h"
+#include "engine/graph/split.h"
 
 /* A chunk is the rows that fill one half of the ring. Chunk c goes in half c % 2. */
 struct Feed {
@@ -80,9 +81,11 @@ Status feed_lower(const FeedSpec *spec, Graph *g, int64_t size, Arena *arena, Ba
     Value **cached = ARENA_NEW(arena, Value *, spec->cached.count);
     if (!values || !cached) return status_out_of_memory();
     Value *count = cursor(g, CURSOR_ROWS);
-    Value *places =
-        graph_map2(g, FN_INT_ADD, graph_index(g, SHAPE(size), 0), cursor(g, CURSOR_POSITION));
     Value *position = cursor(g, CURSOR_POSITION);
+    const Shard shard = graph_shard(g, size);
+    Value *places = graph_map2(g, FN_INT_ADD, graph_index(g, SHAPE(shard.size), 0), position);
+    if (shard.first)
+        places = graph_map2(g, FN_INT_ADD, places, graph_integer(g, (int32_t)shard.first));
     places =
         graph_map3(g, FN_INT_WHERE, graph_map2(g, FN_INT_LESS, places, count), places, position);
     Value *order = !spec->shuffle ? places

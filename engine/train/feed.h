@@ -24,8 +24,8 @@ typedef struct {
     int64_t half_batches; /* in each half of the ring; 0 for no ring */
 } FeedSpec;
 
-/* Adds the nodes that gather the next `size` rows and move the cursor on. Past the last row, a
- * batch is padded with rows whose results mean nothing. The Batch's arrays go in `arena`. */
+/* Adds the nodes that gather the next `size` rows, or this rank's shard of them. Past the last row,
+ * a batch is padded with rows whose results mean nothing. The Batch's arrays go in `arena`. */
 MUST_CHECK Status feed_lower(const FeedSpec *spec, Graph *g, int64_t size, Arena *arena,
                              Batch *batch);
 /* Comes last in the step, since random draws depend on the position too. */

@@ -98,8 +98,9 @@ static Terms cosine_loss(Score *s) {
 static Value *margin_missed(Graph *g, Pair p) {
     Value *is_bit = graph_add(g, graph_map2(g, FN_EQUAL, p.target, graph_scalar(g, 0)),
                               graph_map2(g, FN_EQUAL, p.target, graph_scalar(g, 1)));
-    Value *sign = graph_map3(g, FN_WHERE, graph_reduce(g, REDUCE_MIN, is_bit, ALL_AXES, false),
-                             graph_shift(g, graph_scale(g, p.target, 2), -1), p.target);
+    Value *all_bits = graph_reduce(g, REDUCE_MIN, is_bit, ALL_AXES, false);
+    Value *sign = graph_map3(g, FN_WHERE, graph_sum_ranks(g, score_one_minus(g, all_bits)),
+                             p.target, graph_shift(g, graph_scale(g, p.target, 2), -1));
     return at_least(g, score_one_minus(g, graph_multiply(g, sign, p.prediction)), 0);
 }
 
@@ -138,10 +139,14 @@ static Terms overlap(Score *s, double of_both, double of_missed, double of_extra
     Value *missed = graph_scale(g, graph_subtract(g, p.target, product), of_missed);
     Value *extra = graph_scale(g, graph_subtract(g, p.prediction, product), of_extra);
     Value *either = graph_add(g, common, graph_add(g, missed, extra));
-    Value *share = graph_divide(
-        g, graph_reduce(g, REDUCE_SUM, common, axes, false),
-        graph_shift(g, graph_reduce(g, REDUCE_SUM, either, axes, false), KERAS_EPSILON));
-    return (Terms){.values = score_one_minus(g, share)};
+    common = graph_reduce(g, REDUCE_SUM, common, axes, false);
+    either = graph_reduce(g, REDUCE_SUM, either, axes, false);
+    if (axes & 1) {
+        common = graph_sum_ranks(g, common);
+        either = graph_sum_ranks(g, either);
+    }
+    Value *share = graph_divide(g, common, graph_shift(g, either, KERAS_EPSILON));
+    return (Terms){.values = score_one_minus(g, share), .of_batch = axes & 1};
 }
 
 static Terms dice(Score *s) {
@@ -348,17 +353,18 @@ const Catalog loss_catalog = CATALOG("keras.losses", losses);
 
 typedef enum { SUM_OVER_BATCH_SIZE, MEAN, MEAN_WITH_SAMPLE_WEIGHT, SUM } Reduction;
 
-/* What each sample counts for in the batch's loss. */
+/* What each sample counts for in the batch's loss, or in a rank's, which is weighted by rows. */
 static Value *sample_shares(Score *s, Terms terms, Reduction reduction) {
     Graph *g = s->g;
     Value *mask = weights_multiply(g, terms_spread(s, terms, s->prediction.mask), terms.mask);
     Value *weights = weights_multiply(g, terms_spread(s, terms, s->weights), mask), *counted = mask;
     if (reduction == MEAN_WITH_SAMPLE_WEIGHT) counted = mask ? weights : s->weights;
     if (!weights) weights = graph_scalar(g, 1);
-    if (reduction == SUM) return weights;
+    if (reduction == SUM) return graph_scale(g, weights, terms.of_batch ? 1 : 1 / graph_share(g));
     if (!counted) return graph_scale(g, weights, 1 / (double)terms_sample_count(terms));
     Value *total = graph_reduce(g, REDUCE_SUM, counted, ALL_AXES, false);
-    Value *inverse = graph_divide(g, graph_scalar(g, 1), total);
+    total = graph_sum_ranks(g, total);
+    Value *inverse = graph_divide(g, graph_scalar(g, 1 / graph_share(g)), total);
     return graph_multiply(g, weights, graph_map3(g, FN_WHERE, total, inverse, graph_scalar(g, 0)));
 }
 
@@ -380,8 +386,11 @@ Loss loss_build(Score *s, Config *compile, const char *field, json_t *object) {
 
     /* Keras gives a loss of the whole batch to every sample that has a weight or a mask. */
     Value *samples = s->prediction.mask ? s->prediction.mask : s->weights;
-    if (samples && value_shape(terms.values).rank == 0)
+    terms_check_split(g, terms);
+    if (samples && value_shape(terms.values).rank == 0) {
         terms.values = graph_broadcast(g, terms.values, value_shape(samples));
+        terms.of_batch = false;
+    }
     Value *shares = sample_shares(s, terms, reduction);
     Value *values = graph_multiply(g, terms.values, shares);
     return (Loss){values, terms.surrogate ? graph_multiply(g, terms.surrogate, shares) : values};

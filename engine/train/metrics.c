@@ -82,8 +82,8 @@ static Terms sparse_top_k_accuracy(Score *s) {
 
 static Report track_mean(Score *s, Terms terms, Value *mask) {
     Graph *g = s->g;
-    if (value_shape(terms.values).rank == 0) /* one number for a batch, however many rows it has */
-        return report_ratio(s, terms.values, graph_scalar(g, 1));
+    terms_check_split(g, terms);
+    if (value_shape(terms.values).rank == 0) return report_batch_mean(s, terms.values);
     const double rows = (double)value_shape(s->lowering->rows).dims[0];
     const double share = rows / (double)terms_sample_count(terms); /* of a sample in its row */
     Value *weights =
@@ -233,7 +233,7 @@ Report metric_build(Score *s, Config *compile, const char *field, json_t *object
     if (is_loss_object(object)) { /* it gives one number for a batch, however many rows that has */
         const Loss loss = loss_build(s, compile, field, object);
         if (!loss.values) return (Report){0};
-        report = report_ratio(s, loss.values, graph_scalar(s->g, 1));
+        report = report_batch_mean(s, loss.values);
         report.name = metric_name(s, object, NULL);
         report.direction = DOWN;
         return report;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/checked.h"
+#include "engine/graph/split.h"
 #include "engine/train/class_weight.h"
 
 static int64_t full_batches(const Pass *pass) {
@@ -21,12 +22,9 @@ static void variant_clear(Variant *variant, PlanCache *cache) {
     *variant = (Variant){0};
 }
 
-static Status lower_variant(Pass *pass, Variant *variant, Model *model, StateTable *state,
-                            int64_t size) {
+static Status lower_step(Pass *pass, Graph *g, Model *model, int64_t size) {
     Status status = OK;
     Batch batch;
-    TRY(graph_create(state, &variant->graph));
-    Graph *g = variant->graph;
     TRY(feed_lower(&pass->data, g, size, &pass->arena, &batch));
     if (pass->class_weight.count)
         TRY(class_weight_apply(pass->class_weight, g, &pass->arena, &batch));
@@ -39,13 +37,42 @@ static Status lower_variant(Pass *pass, Variant *variant, Model *model, StateTab
     TRY(step_build(model, pass->use, g, &batch, &pass->arena, &pass->step));
     pass->cut_row_bytes = 0;
     for (int i = 0; i < pass->step.cuts.column_count; i++)
-        pass->cut_row_bytes += shape_elements(value_shape(pass->step.cuts.columns[i])) / size * 4;
+        pass->cut_row_bytes +=
+            shape_elements(value_shape(pass->step.cuts.columns[i])) / graph_shard(g, size).size * 4;
     graph_set_scope(g, "");
+    graph_join(g);
     if (has_outputs(pass))
         TRY(step_keep_outputs(&pass->step, g, size, pass->data.rows, &pass->arena, &pass->outputs));
     feed_lower_advance(g, size);
     TRY(graph_take_status(g));
 done:
+    return status;
+}
+
+static Status check_split(const Pass *pass, const Graph *whole) {
+    const char *scope = graph_kept_whole(whole);
+    if (!scope && !pass->step.mixes_rows) return OK;
+    return status_new(STATUS_UNIMPLEMENTED,
+                      "\"%s\" works across the rows of a batch, or keeps a state for each, so the "
+                      "job cannot be split over processes: use num_processes=1",
+                      scope ? scope : "augment");
+}
+
+/* A shard's step is built beside that of the whole batch; see `graph_split`. */
+static Status lower_variant(Pass *pass, Variant *variant, Model *model, StateTable *state,
+                            int64_t size) {
+    Status status = OK;
+    Graph *whole = NULL;
+    TRY(graph_create(state, &variant->graph));
+    if (pass->ranks > 1) {
+        TRY(graph_create(state, &whole));
+        TRY(lower_step(pass, whole, model, size));
+        TRY(check_split(pass, whole));
+        graph_split(variant->graph, shard_of(size, pass->rank, pass->ranks), whole);
+    }
+    TRY(lower_step(pass, variant->graph, model, size));
+done:
+    graph_destroy(whole);
     return status;
 }
 

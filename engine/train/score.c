@@ -94,7 +94,11 @@ TargetKind score_target_kind(const Score *s) {
 
 Terms terms_mean(Graph *g, Value *values, int axis) {
     const double count = (double)max_i64(value_shape(values).dims[axis], 1);
-    return (Terms){.values = graph_scale(g, values, 1 / count), .summed = 1U << axis};
+    return (Terms){graph_scale(g, values, 1 / count), 1U << axis, .of_batch = axis == 0};
+}
+
+void terms_check_split(Graph *g, Terms terms) {
+    if (terms.summed & 1 && !terms.of_batch) graph_keep_whole(g);
 }
 
 int64_t terms_sample_count(Terms terms) {
@@ -164,7 +168,7 @@ const Variable *score_sum(Score *s, Value *values, int kept) {
     snprintf(name, sizeof name, "sums/%d/%s", s->sums->variable_count++, shape_text(shape).text);
     const Variable *sums = graph_declare(
         s->g, &(Variable){.name = name, .role = ROLE_REPORT, .dtype = DTYPE_F32, .shape = shape});
-    graph_accumulate(s->g, REDUCE_SUM, sums, values);
+    graph_tally(s->g, REDUCE_SUM, sums, values);
     return sums;
 }
 
@@ -185,6 +189,11 @@ Report report_ratio(Score *s, Value *values, Value *weights) {
     const Variable *sum = score_sum(s, values, 0);
     return (Report){
         .sums = sum, .result = report_ratio_result, .attributes = score_sum(s, weights, 0)};
+}
+
+Report report_batch_mean(Score *s, Value *values) {
+    const double share = graph_share(s->g);
+    return report_ratio(s, graph_scale(s->g, values, share), graph_scalar(s->g, share));
 }
 
 Report report_row_mean(Score *s, Value *values) {

@@ -37,6 +37,7 @@ typedef struct {
     unsigned summed;
     Value *mask;      /* shaped as `terms_spread` gives it; NULL if all samples count */
     Value *surrogate; /* has the gradient of `values` at less cost; may be NULL */
+    bool of_batch;    /* they have no sample for each row, and their mean over ranks is the batch's */
 } Terms;
 
 typedef Terms ScoreFunction(Score *s);
@@ -61,6 +62,8 @@ TargetKind score_target_kind(const Score *s);
 
 /* The mean of `values` along one axis. */
 Terms terms_mean(Graph *g, Value *values, int axis);
+/* Keeps the batch whole if the terms join its rows in any other way. */
+void terms_check_split(Graph *g, Terms terms);
 int64_t terms_sample_count(Terms terms);
 /* A value for each sample, or for its first axes, shaped to broadcast with the terms. */
 Value *terms_spread(Score *s, Terms terms, Value *weights);
@@ -97,9 +100,11 @@ const float *report_sums(const Report *report, const float *sums, const Variable
 double ratio_or_zero(double dividend, double divisor);
 /* Reports the mean over rows of something whose sum over this batch's rows is that of `values`. */
 Report report_row_mean(Score *s, Value *values);
+/* Reports the mean over batches of the sum of `values`, however many rows each has. */
+Report report_batch_mean(Score *s, Value *values);
 /* Reports the sum of all `values` over the sum of all `weights`. */
 Report report_ratio(Score *s, Value *values, Value *weights);
-/* The `result` of those two. */
+/* The `result` of those three. */
 double report_ratio_result(const Report *report, const float *sums);
 
 typedef struct {

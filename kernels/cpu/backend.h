@@ -25,6 +25,7 @@ extern KernelTable cpu_kernels_baseline, cpu_kernels_avx2, cpu_kernels_avx512;
 
 extern const KernelImpl onednn_matmul, onednn_conv, onednn_conv_grad_input, onednn_conv_grad_filter,
     onednn_bfloat16;
+extern const KernelImpl cpu_exchange_begin, cpu_exchange_end;
 
 /* Turns a dnnl_status_t into a Status. */
 MUST_CHECK Status onednn_status(int code);

@@ -64,7 +64,7 @@ static Status stream_create(Device *device, int threads, Stream **created) {
     CpuStream *stream = calloc(1, sizeof *stream);
     TRY(allocated(stream));
     /* A oneDNN primitive hangs if it was made for more threads than OMP_THREAD_LIMIT gives it. */
-    stream->base = (Stream){device, (int)min_i64(threads, omp_get_thread_limit())};
+    stream->base = (Stream){device, .threads = (int)min_i64(threads, omp_get_thread_limit())};
     TRY(onednn_status(dnnl_stream_create(&stream->queue, ((CpuDevice *)device)->engine,
                                          dnnl_stream_default_flags)));
 done:

@@ -27,6 +27,12 @@ target_include_directories(cuda_sources SYSTEM INTERFACE
   ${CUDAToolkit_INCLUDE_DIRS} ${CUDNN_INCLUDE_DIR})
 target_link_libraries(cuda_sources INTERFACE kernels Threads::Threads)
 
+# Only NCCL's header is needed here. A job on several GPUs loads the library.
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+if(NCCL_INCLUDE_DIR)
+  target_include_directories(cuda_sources SYSTEM INTERFACE ${NCCL_INCLUDE_DIR})
+endif()
+
 if(FITD_SANITIZE) # Sanitizers do not reach device code, and the driver does not run under ASan.
   return()
 endif()
@@ -44,6 +50,9 @@ enable_language(CUDA)
 
 add_library(fitd_cuda MODULE)
 target_link_libraries(fitd_cuda PRIVATE cuda_sources CUDA::cublasLt ${CUDNN_LIBRARY})
+if(NCCL_INCLUDE_DIR)
+  target_compile_definitions(fitd_cuda PRIVATE NCCL_LIBRARY="libnccl.so.2")
+endif()
 target_link_options(fitd_cuda PRIVATE LINKER:--no-undefined,--as-needed,--exclude-libs,ALL)
 cmake_path(GET CUDNN_LIBRARY PARENT_PATH cudnn_directory)
 set_target_properties(fitd_cuda PROPERTIES

@@ -114,6 +114,7 @@ static void stream_destroy(Stream *stream) {
     Gpu *gpu = gpu_of(stream);
     cudaSetDevice(gpu->index);
     cudaStreamSynchronize(gpu_stream(stream)->queue);
+    gpu_disconnect(gpu_stream(stream));
     pthread_mutex_lock(&gpu->lock);
     gpu_stream(stream)->next_idle = gpu->idle;
     gpu->idle = gpu_stream(stream);
@@ -254,6 +255,8 @@ static const DeviceOps gpu_ops = {
             [OP_UPDATE_ROWS] = IMPLEMENTATIONS(&cuda_update_rows),
             [OP_RECURRENT] = IMPLEMENTATIONS(&cuda_recurrent),
             [OP_RECURRENT_GRAD] = IMPLEMENTATIONS(&cuda_recurrent),
+            [OP_EXCHANGE_BEGIN] = IMPLEMENTATIONS(&cuda_exchange_begin),
+            [OP_EXCHANGE_END] = IMPLEMENTATIONS(&cuda_exchange_end),
         },
     .destroy = gpu_destroy,
     .health = gpu_health,
@@ -270,6 +273,7 @@ static const DeviceOps gpu_ops = {
     .record_end = record_end,
     .replay = replay,
     .recording_destroy = recording_destroy,
+    .connect = gpu_connect,
     .fence_create = fence_create,
     .fence_destroy = fence_destroy,
     .fence_place = fence_place,

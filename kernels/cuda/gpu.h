@@ -15,6 +15,7 @@ extern "C" {
 #include "kernels/device.h"
 
 typedef struct GpuStream GpuStream;
+typedef struct Link Link; /* with the other ranks of a job */
 
 typedef struct {
     Device base;
@@ -35,6 +36,7 @@ struct GpuStream {
     cudaStream_t queue;
     cudnnHandle_t cudnn;
     cublasLtHandle_t cublas;
+    Link *link;
     GpuStream *next_idle;
 };
 
@@ -63,6 +65,9 @@ MUST_CHECK Status library_leave(Stream *stream, enum cudaStreamCaptureMode saved
 MUST_CHECK Status gpu_allocate(Device *device, MemoryKind kind, int64_t bytes, void **memory);
 void gpu_release(Device *device, MemoryKind kind, void *memory);
 
+MUST_CHECK Status gpu_connect(Stream *stream);
+void gpu_disconnect(GpuStream *stream);
+
 /* from (rows, columns) -> to (columns, rows) */
 MUST_CHECK Status launch_transpose(Stream *stream, float *to, const float *from, int64_t rows,
                                    int64_t columns);
@@ -72,7 +77,7 @@ MUST_CHECK Status launch_epilogue(Stream *stream, const Call *call, Activation a
 extern const KernelImpl cuda_map, cuda_reduce, cuda_matmul, cuda_conv, cuda_conv_grad_filter,
     cuda_pool, cuda_batch_norm, cuda_batch_norm_grad, cuda_softmax, cuda_gather, cuda_update,
     cuda_sum_rows, cuda_scatter, cuda_update_rows;
-extern const KernelImpl cuda_recurrent;
+extern const KernelImpl cuda_recurrent, cuda_exchange_begin, cuda_exchange_end;
 
 #ifdef __cplusplus
 }

@@ -17,6 +17,9 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 target_include_directories(fitd_cuda_sim BEFORE PRIVATE include)
 target_compile_definitions(fitd_cuda_sim PRIVATE
   CUDNN_LIBRARY="${CUDNN_LIBRARY}" CARDS_DIRECTORY="${CMAKE_CURRENT_SOURCE_DIR}/cards")
+if(NCCL_INCLUDE_DIR) # The module is its own NCCL.
+  target_compile_definitions(fitd_cuda_sim PRIVATE NCCL_LIBRARY="$<TARGET_FILE:fitd_cuda_sim>")
+endif()
 # -O1 builds in half the time. Fibers jump between stacks, which a shadow stack would not follow.
 target_compile_options(fitd_cuda_sim PRIVATE -O1 -g1 -fno-strict-aliasing -fcf-protection=none
   -Wno-shadow -Wno-unknown-pragmas -Wno-missing-field-initializers --param=asan-use-after-return=0)

@@ -39,12 +39,15 @@ struct CUstream_st {
     std::shared_ptr<Queue> queue;
     cudaGraph_t capture = nullptr;
     std::thread::id capturer;
+    cudaStream_t origin = nullptr; /* whose capture it has forked from */
 };
 
 struct CUevent_st {
     int gpu;
     std::shared_ptr<Queue> queue; /* empty until it is recorded */
     uint64_t place;
+    cudaStream_t captured = nullptr; /* the stream, if it was recorded in a capture */
+    size_t nodes = 0;                /* that the stream had captured by then */
 };
 
 namespace {
@@ -383,14 +386,38 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     const auto held = lock();
     REQUIRE(queue_of(stream).gpu == event->gpu, "an event is recorded on another GPU's stream");
-    REQUIRE(!stream->capture, "events in a capture are not simulated");
+    event->captured = stream->capture ? stream : nullptr;
+    event->nodes = stream->capture ? stream->capture->nodes.size() : 0;
     event->queue = stream->queue;
     event->place = stream->queue->end();
     return state_of(event->gpu);
 }
 
+/* A forked stream's work enters the graph only where the origin waits for it. That is the latest
+ * that it may run, so whatever reads its output or overwrites its input too early goes wrong. */
+static void fork_or_join(cudaStream_t stream, const CUevent_st &event) {
+    cudaStream_t other = event.captured;
+    REQUIRE(other->capture && other->capture->nodes.size() == event.nodes,
+            "in a capture, only a wait for a stream's latest work is simulated");
+    if (other->origin) {
+        REQUIRE(other->origin == stream, "a forked stream joins another than its origin");
+        for (Work &node : std::exchange(other->capture->nodes, {}))
+            stream->capture->nodes.push_back(std::move(node));
+    } else if (!stream->capture) {
+        stream->capture = new CUgraph_st{other->capture->gpu, {}};
+        stream->capturer = other->capturer;
+        stream->origin = other;
+    } else {
+        REQUIRE(stream->origin == other, "a capture waits for another");
+    }
+}
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
     const auto held = lock();
+    if (event->captured) {
+        fork_or_join(stream, *event);
+        return state_of(event->gpu);
+    }
     REQUIRE(!stream->capture, "a capture waits for an event outside it");
     if (!event->queue) return state_of(event->gpu);
     return enqueue(stream, "stream_wait", [at = *event] { run_until(*at.queue, at.place); });
@@ -428,6 +455,13 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
     const cudaError_t error = state_of(queue_of(stream).gpu);
     REQUIRE(stream->capture && stream->capturer == std::this_thread::get_id(),
             "a capture ends that this thread did not begin");
+    REQUIRE(!stream->origin, "a capture ends on a forked stream");
+    for (cudaStream_t other : machine.streams) {
+        if (other->origin != stream) continue;
+        REQUIRE(other->capture->nodes.empty(), "a capture ends before a forked stream has joined");
+        delete std::exchange(other->capture, nullptr);
+        other->origin = nullptr;
+    }
     *graph = std::exchange(stream->capture, nullptr);
     if (error) delete std::exchange(*graph, nullptr);
     return error;

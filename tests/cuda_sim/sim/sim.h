@@ -1,4 +1,4 @@
-/* A strict stand-in for the CUDA runtime, cuBLASLt and cuDNN's execution, for tests only.
+/* A strict stand-in for the CUDA runtime, cuBLASLt, NCCL and cuDNN's execution, for tests only.
  *
  * It checks fitd's use of the documented contracts, and not NVIDIA's libraries. Memory starts as
  * NaNs, the host faults if it touches device memory, and queued work runs only when something waits
