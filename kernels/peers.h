@@ -18,8 +18,8 @@ struct Peers {
     Status (*progress)(Peers *peers);
     /* Gives every rank the bytes of rank 0. */
     Status (*broadcast)(Peers *peers, void *bytes, int64_t count);
-    /* After each execution: returns when rank 0 lets the job go on. */
-    Status (*meet)(Peers *peers);
+    /* Between two stages of the job: makes `yields` what rank 0 decides, by its clock. */
+    Status (*meet)(Peers *peers, bool *yields);
 };
 
 #endif

@@ -30,3 +30,4 @@ target_include_directories(fitd SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(fitd PRIVATE
   rpc engine selftest kernels_cpu kernels_cuda PkgConfig::sqlite PkgConfig::libcrypto
   PkgConfig::microhttpd PkgConfig::libpng)
+add_subdirectory(worker)

@@ -19,6 +19,9 @@ typedef struct {
     int64_t max_json_depth, max_nodes, max_jobs, max_calls, max_image_pixels;
     int64_t max_crashes, job_ttl, upload_ttl;
     double checkpoint_interval;
+    const char *hostfile;
+    int64_t rank_timeout, max_rank_restarts;
+    bool oversubscribe;
     bool insecure, help, version;
 } Flags;
 

@@ -21,6 +21,8 @@ CUDA_SIM = BIN.parent / "unit" / "libfitd_cuda_sim.so"  # Built only where there
 
 # Only a test that asks for a GPU gets one, whatever the machine has.
 _DEFAULTS = {"FITD_DEVICE": "cpu", "UBSAN_OPTIONS": "print_stacktrace=1"}
+# CI runs as root, which mpiexec refuses unless it is told twice.
+_DEFAULTS |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 _PATIENCE_SECONDS = 60
 _LISTENING = re.compile(r'listening on (\S+:\d+)("})?$', re.MULTILINE)
 # A helper process's report reaches the log, but not the server's exit status.

@@ -50,6 +50,7 @@ static const struct {
     USE(yield_every, FOR_JOB),
     USE(priority, FOR_JOB),
     USE(request_id, FOR_JOB),
+    USE(num_processes, FOR_JOB),
 };
 
 static Status check_fields(const fitd_request *given, Purpose purpose) {
@@ -69,6 +70,8 @@ static Status check_fields(const fitd_request *given, Purpose purpose) {
         return INVALID("class_weight goes with class_weight_count");
     if (given->threads != (int32_t)given->threads) return INVALID("threads is out of range");
     if (given->priority != (int32_t)given->priority) return INVALID("priority is out of range");
+    if (given->num_processes < FITD_AUTO_PROCESSES || given->num_processes > INT32_MAX)
+        return INVALID("num_processes is out of range");
     return OK;
 }
 
@@ -252,6 +255,8 @@ static void copy_options(const fitd_request *given, Request *request) {
     execution->unrolled_steps_per_execution = given->unrolled_steps_per_execution;
     execution->threads = (int32_t)given->threads;
     execution->priority = (int32_t)given->priority;
+    execution->auto_processes = given->num_processes == FITD_AUTO_PROCESSES;
+    execution->num_processes = execution->auto_processes ? 0 : (int32_t)given->num_processes;
     if (given->seed) {
         execution->seed_option_case = FITD__V1__EXECUTION_OPTIONS__SEED_OPTION_SEED;
         execution->seed = *given->seed;

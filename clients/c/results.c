@@ -183,6 +183,7 @@ static Status fill_job(Arena *arena, const void *message, void *result) {
         job->steps_per_execution = from->execution->steps_per_execution;
         job->unrolled_steps_per_execution = from->execution->unrolled_steps_per_execution;
         job->threads = from->execution->threads;
+        job->num_processes = from->execution->num_processes;
     }
     return from->progress && !job->progress ? status_out_of_memory() : allocated(job->logs);
 }

@@ -128,11 +128,11 @@ static json_t *json_of_progress(const fitd_progress *at) {
 static json_t *json_of_execution(const fitd_job *job) {
     if (job->start_time == 0) return json_null();
     /* As a string, since a JSON parser may round a large number. */
-    return json_pack("{ss so sI sI sI}", "device", job->device, "seed",
+    return json_pack("{ss so sI sI sI sI}", "device", job->device, "seed",
                      json_sprintf("%llu", (unsigned long long)job->seed), "steps_per_execution",
                      (json_int_t)job->steps_per_execution, "unrolled_steps_per_execution",
                      (json_int_t)job->unrolled_steps_per_execution, "threads",
-                     (json_int_t)job->threads);
+                     (json_int_t)job->threads, "num_processes", (json_int_t)job->num_processes);
 }
 
 json_t *json_of_job(const fitd_job *job) {

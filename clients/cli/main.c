@@ -120,6 +120,12 @@ static Status parse_integer(Session *session, const char *value, void *field) {
     return INVALID("\"%s\" is not a whole number of 32 bits", value);
 }
 
+static Status parse_processes(Session *session, const char *value, void *field) {
+    if (strcmp(value, "auto") != 0) return parse_count(session, value, field);
+    *(int64_t *)field = FITD_AUTO_PROCESSES;
+    return OK;
+}
+
 static Status parse_seed(Session *session, const char *value, void *field) {
     uint64_t seed;
     if (!read_unsigned(value, &seed))
@@ -288,6 +294,8 @@ static const Option options[] = {
      "among your jobs, the highest runs first (0)"},
     {"--request-id", NULL, "ID", RUNNING, parse_text, AT(request.request_id),
      "take up the job that has this id, if there is one, and make no other"},
+    {"--num-processes", NULL, "N|auto", RUNNING, parse_processes, AT(request.num_processes),
+     "processes that share each batch"},
     {"--detach", NULL, NULL, RUNNING, parse_flag, AT(detach), "print the job's id and return"},
     {"--follow", "-f", NULL, FOLLOWING, parse_flag, AT(follow),
      "stay to the end, and fail if the job does"},

@@ -118,14 +118,18 @@ Value *graph_mean_ranks(Graph *g, Value *x) {
     return graph_is_split(g) ? graph_sum_ranks(g, graph_scale(g, x, graph_share(g))) : x;
 }
 
-/* How much shorter a list of ids is than rank 0's, which has the most rows. Each row adds alike. */
-static int64_t shortfall(Graph *g, const Value *ids) {
+/* How many of a list's ids each row of the batch adds. The others are there whatever its size. */
+static int64_t ids_of_a_row(Graph *g, const Value *ids) {
     const Shard own = g->split.shard;
     const int64_t length = shape_elements(value_shape(ids));
     const int64_t whole = split_whole_shape(g, SHAPE(length)).dims[0];
-    if (!graph_is_split(g) || own.size == own.whole) return 0;
-    const int64_t for_each_row = (whole - length) / (own.whole - own.size);
-    return for_each_row * (shard_of(own.whole, 0, own.ranks).size - own.size);
+    return own.size == own.whole ? 0 : (whole - length) / (own.whole - own.size);
+}
+
+/* All ranks must send as much as rank 0, which has the most rows. */
+static int64_t missing_rows(const Graph *g) {
+    const Shard own = g->split.shard;
+    return shard_of(own.whole, 0, own.ranks).size - own.size;
 }
 
 static Value *with_repeats(Graph *g, Value *ids, int64_t count) {
@@ -136,9 +140,16 @@ static Value *with_repeats(Graph *g, Value *ids, int64_t count) {
 }
 
 Value *graph_ids_of_ranks(Graph *g, Value *ids) {
-    const int64_t missing = shortfall(g, ids);
-    if (!graph_is_split(g)) return ids;
-    return end(g, begin(g, EXCHANGE_GATHER, with_repeats(g, ids, missing)));
+    const Shard own = g->split.shard;
+    const int64_t width = ids_of_a_row(g, ids);
+    if (!width) return ids;
+    Value *all = end(g, begin(g, EXCHANGE_GATHER, with_repeats(g, ids, width * missing_rows(g))));
+    const int64_t least = own.whole / own.ranks, longer = own.whole % own.ranks;
+    Value *parts[2], *shorter = graph_slice(g, all, 0, longer, own.ranks - longer, 1);
+    int count = 0;
+    if (longer) parts[count++] = flat(g, graph_slice(g, all, 0, 0, longer, 1));
+    if (least) parts[count++] = flat(g, graph_slice(g, shorter, 1, 0, least * width, 1));
+    return graph_concatenate(g, parts, count, 0);
 }
 
 /* Buckets */
@@ -201,7 +212,7 @@ void graph_tally(Graph *g, ReduceKind kind, const Variable *variable, Value *x) 
 
 void split_send_gradient(Graph *g, Value **gradient) {
     const Node *scatter = scatter_of(*gradient);
-    const int64_t missing = scatter ? shortfall(g, scatter->inputs[0]) : 0;
+    const int64_t width = scatter ? ids_of_a_row(g, scatter->inputs[0]) : 0;
     if (!graph_is_split(g)) return;
     if (!scatter) {
         post(g, CARGO_SUMS, (Parcel){*gradient, .result = gradient});
@@ -210,6 +221,7 @@ void split_send_gradient(Graph *g, Value **gradient) {
     RowList *list = graph_alloc(g, 1, sizeof *list);
     if (!list) return;
     list->gradient = gradient;
+    const int64_t missing = width * missing_rows(g);
     APPEND(g, g->split.lists, g->split.list_count, list);
     Value *values = graph_pad(g, scatter->inputs[1], (int64_t[2]){0}, (int64_t[2]){missing});
     post(g, CARGO_IDS,

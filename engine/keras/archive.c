@@ -294,6 +294,8 @@ static Status write_failure(zip_error_t *error) {
 }
 
 Status archive_write(const Archive *archive, const char *path) {
+    if (archive->file)
+        return rename(archive->file, path) == 0 ? OK : status_from_errno("cannot take the model");
     Status status = OK;
     FILE *hdf5 = NULL;
     zip_t *zip = NULL;

@@ -29,6 +29,8 @@ typedef struct {
     /* For writing: groups to make even if they hold no weight, like "layers/flatten/vars". */
     const char **groups;
     int group_count;
+    /* For writing, in place of all else: a file that another process has written, to move. */
+    const char *file;
 } Archive;
 
 /* Tells `.keras` from JSON by content. */

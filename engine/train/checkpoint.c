@@ -7,6 +7,7 @@
 
 #include "common/checked.h"
 #include "common/clock.h"
+#include "engine/cluster/team.h"
 #include "engine/train/loop.h"
 
 /* Unless the listener sets an interval: often, but in no more than a hundredth of the time. */
@@ -127,6 +128,7 @@ int64_t checkpoint_bytes(const Job *job) {
 }
 
 Status checkpoint_write(Job *job, ByteSink *sink, void *context) {
+    if (job->team) return team_write_checkpoint(job->team, sink, context);
     Transfer t = {TRANSFER_SAVE, .sink = sink, .context = context};
     transfer_rest(&t, job);
     transfer_variables(&t, job, true);
@@ -158,6 +160,7 @@ void checkpoint_if_due(Job *job) {
 }
 
 Status job_suspend(Job *job) {
+    if (job->team) return team_suspend(job->team);
     Status status = OK;
     if (!job->instance || !job->listener.save) return OK;
     const DeviceOps *ops = job->stream->device->ops;

@@ -102,6 +102,10 @@ done:
     return status;
 }
 
+Status checkpoint_copy(const Checkpoint *checkpoint, ByteSink *sink, void *context) {
+    return sink(context, checkpoint->file.start, (int64_t)checkpoint->file.bytes);
+}
+
 void checkpoint_close(Checkpoint *checkpoint) {
     if (!checkpoint) return;
     if (checkpoint->file.start) munmap(checkpoint->file.start, checkpoint->file.bytes);

@@ -16,6 +16,8 @@ typedef struct Checkpoint Checkpoint;
 /* Both give DATA_LOSS for one that is damaged. The bytes outlive the checkpoint. */
 MUST_CHECK Status checkpoint_parse(const void *bytes, int64_t size, Checkpoint **checkpoint);
 MUST_CHECK Status checkpoint_open(const char *path, Checkpoint **checkpoint);
+/* Gives the whole file of one that was opened. */
+MUST_CHECK Status checkpoint_copy(const Checkpoint *checkpoint, ByteSink *sink, void *context);
 void checkpoint_close(Checkpoint *checkpoint);
 
 /* One walk over a job's state serves to save it, to check a file against it and to load it, so the

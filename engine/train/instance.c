@@ -299,6 +299,7 @@ static Status run_op_by_op(Routine *r, int64_t steps, const atomic_bool *interru
             if (atomic_load_explicit(interrupt, memory_order_relaxed) && !in->insists) return OK;
             in->within_step = true;
             TRY(in->profile ? launch_timed(r, r->next) : launch_one(r, r->next));
+            if (in->stream->peers) TRY(in->stream->peers->progress(in->stream->peers));
         }
         r->next = r->step.first;
         in->within_step = in->insists = false;

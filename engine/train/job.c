@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "common/checked.h"
+#include "engine/cluster/team.h"
 #include "engine/data/file.h"
 #include "engine/train/labels.h"
 #include "engine/train/loop.h"
@@ -84,6 +85,16 @@ done:
     return status;
 }
 
+/* The job that stands for its ranks in the server has the share of rank 0, which is the largest. */
+Status job_split(Job *job, int processes) {
+    job->options.num_processes = processes;
+    for (int i = 0; i < job->pass_count; i++) {
+        job->passes[i].rank = job->listener.peers ? job->listener.peers->rank : 0;
+        job->passes[i].ranks = processes;
+    }
+    return lower_passes(job);
+}
+
 Status job_create(const JobOptions *options, Model *model, const Dataset *data,
                   const Dataset *validation, const JobListener *listener, Job **job) {
     Status status = OK;
@@ -101,7 +112,7 @@ Status job_create(const JobOptions *options, Model *model, const Dataset *data,
     TRY(labels_match(model, o->use, &j->arena, &own));
     TRY(status_context(labels_match(model, USE_EVALUATE, &j->arena, &held_out), "validation data"));
     TRY(add_passes(j, &own, validation ? &held_out : NULL));
-    TRY(lower_passes(j));
+    TRY(job_split(j, (int)(o->num_processes ?: !o->choose_processes)));
     if (o->reset_states && !stateful_has_state(&j->state))
         TRY(INVALID("reset_states needs a stateful layer"));
     const Trainee trainee = {o, &j->listener, model, &j->state, &j->passes[0].step};
@@ -115,6 +126,7 @@ done:
 
 void job_destroy(Job *job) {
     if (!job) return;
+    team_destroy(job->team);
     const DeviceOps *ops = job->stream ? job->stream->device->ops : NULL;
     /* A device that has failed cannot be entered, and still lets go of what it holds. */
     Status refusal = ops ? ops->enter(job->stream) : OK;
@@ -234,7 +246,9 @@ static Status plan_job(Job *job, PlanCache *cache, JobNeeds budget) {
     const Plan *plan = job->passes[0].full.plan;
     int launches = plan->launch_count - plan->setup_count;
     tune_execution(device, job->passes[0].work, launches, &job->options);
-    if (callbacks_see_executions(job->callbacks, device)) job->options.adapts_steps = false;
+    /* Ranks meet after each execution, so none may size those by its own clock. */
+    if (callbacks_see_executions(job->callbacks, device) || job->options.num_processes > 1)
+        job->options.adapts_steps = false;
     job->unrolled = tune_unrolling(launches, &job->options);
     if (device->is_host || find_needs(job).device_bytes <= device_budget) return OK;
 
@@ -264,8 +278,10 @@ Status job_compile(Job *job, const Site *site, JobNeeds *needs) {
     *threads = *threads ? min_i64(*threads, most) : tune_threads(device, work, budget.threads);
 
     TRY(device->ops->stream_create(device, (int)*threads, &job->stream));
+    job->stream->peers = job->listener.peers;
     TRY(device->ops->enter(job->stream));
-    status = plan_job(job, site->cache, budget);
+    if (job->stream->peers && device->ops->connect) status = device->ops->connect(job->stream);
+    if (!status) status = plan_job(job, site->cache, budget);
     device->ops->leave(job->stream);
     if (status) return status;
     job->pace = pace_create(&job->options, job->unrolled, site->yield_interval);
@@ -284,6 +300,7 @@ const Model *job_model(const Job *job) {
 
 Status job_export(Job *job, Archive **archive) {
     if (job->checkpoint) return checkpoint_export(job, archive);
+    if (job->team) return team_export(job->team, archive);
     const DeviceOps *ops = job->stream->device->ops;
     Status status = ops->enter(job->stream);
     if (status) return status;

@@ -87,6 +87,7 @@ typedef struct {
     double save_seconds;
     /* Without it, a TensorBoard callback only keeps count. */
     void (*summarize)(void *context, const Summaries *summaries);
+    Peers *peers; /* if the job is one of several ranks */
 } JobListener;
 
 #endif

@@ -6,6 +6,7 @@
 
 #include "common/checked.h"
 #include "common/clock.h"
+#include "engine/cluster/team.h"
 #include "engine/data/file.h"
 #include "engine/train/stateful.h"
 
@@ -256,7 +257,8 @@ static Status between_steps(Job *job, const Turn *turn, bool *yields) {
     checkpoint_if_due(job);
     *yields = job->yields && atomic_load(&turn->wanted);
     job->yields = false;
-    return OK;
+    Peers *peers = job->listener.peers;
+    return peers && job->stage > STAGE_LOAD ? peers->meet(peers, yields) : OK;
 }
 
 static bool is_within_step(const Job *job) {
@@ -264,6 +266,7 @@ static bool is_within_step(const Job *job) {
 }
 
 Status job_advance(Job *job, Turn *turn) {
+    if (job->team) return team_advance(job->team, turn);
     const DeviceOps *ops = job->stream->device->ops;
     double switching = -clock_seconds();
     Status status = ops->enter(job->stream);

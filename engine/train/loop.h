@@ -35,6 +35,7 @@ struct Job {
 
     /* From `job_compile` on: */
     Stream *stream;
+    struct Team *team; /* does all the rest, in other processes; or NULL */
     int64_t unrolled;
     Pace pace;
     /* From the first `job_advance` on: */
@@ -60,6 +61,8 @@ static inline Status in_pass(const Job *job, const Pass *pass, Status status) {
     return pass->use == job->options.use ? status : status_context(status, "validation data");
 }
 
+/* Before `job_compile`: changes `num_processes`. After a failure, only this can follow. */
+MUST_CHECK Status job_split(Job *job, int processes);
 int64_t job_work_bytes(const Job *job);
 MUST_CHECK Status job_begin_pass(Job *job, Pass *pass, int64_t epoch);
 

@@ -41,6 +41,8 @@ static const Field fields[] = {
     FIELD(adapts_steps, FLAG),
     FIELD(threads, COUNT),
     FIELD(yield_every, YIELD),
+    FIELD(num_processes, COUNT),
+    FIELD(choose_processes, FLAG),
 };
 
 static const char *const uses[] = {

@@ -106,12 +106,25 @@ done:
     return status;
 }
 
+/* Ranks whose exchanges differed would mix up their numbers, or wait for each other for ever. */
+static Status check_exchanges(const Plan *plan, Peers *peers) {
+    uint32_t own = 0;
+    for (const Kernel *k = plan->kernels; k < plan->kernels + plan->kernel_count; k++)
+        if (k->spec.kind == OP_EXCHANGE_BEGIN)
+            own = random_bits((uint32_t)shape_elements(k->spec.outputs->shape), own);
+    uint32_t first = own;
+    Status status = peers->broadcast(peers, &first, sizeof first);
+    if (status || first == own) return status;
+    return status_new(STATUS_UNIMPLEMENTED, "the model's step changes with the batch size in a way "
+                                            "that cannot be split: use num_processes=1");
+}
+
 static Status compile_variant(Variant *variant, PlanCache *cache, Stream *stream) {
     if (!variant->graph) return OK;
     Status status = plan_cache_acquire(cache, variant->graph, stream, &variant->plan);
     graph_destroy(variant->graph);
     variant->graph = NULL;
-    return status;
+    return status || !stream->peers ? status : check_exchanges(variant->plan, stream->peers);
 }
 
 Status pass_compile(Pass *pass, PlanCache *cache, Stream *stream) {

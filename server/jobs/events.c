@@ -91,6 +91,7 @@ static void on_started(void *context, const JobOptions *options, const Device *d
         execution.yield_every = (Fitd__V1__YieldEvery)(FITD__V1__YIELD_EVERY__YIELD_EVERY_AUTO +
                                                        options->yield_every.mode);
     }
+    execution.num_processes = (int32_t)options->num_processes;
 
     JobChange change = {0};
     run_note_device(run, options, device);

@@ -92,9 +92,13 @@ static Status open_run(void *context, const Site *site, JobNeeds *needs) {
     Run *run = context;
     const JobsOptions *options = &run->jobs->options;
     Status status = OK;
+    const char *description = NULL;
     TRY(store_job_mark(options->store, run->id, true));
     TRY(run_make_job(run));
-    TRY(job_compile(run->job, site, needs));
+    TRY(recipe_to_json(&run->recipe, &run->arena, &description));
+    TRY(cluster_compile(run->jobs->cluster, run->job, description,
+                        files_scratch_prefix(store_files(options->store), run->id).text, site,
+                        needs));
     TRY(run_resume(run));
     TRY(store_job_mark(options->store, run->id, false));
 done:
@@ -179,6 +183,7 @@ static Status validate(const Jobs *jobs, const Recipe *recipe, Arena *arena, cha
     OpenData data = {0};
     Model *model = NULL;
     Job *job = NULL;
+    TRY(cluster_check(jobs->cluster, recipe->options.num_processes));
     TRY(recipe_open_model(recipe, files, &jobs->options.limits, &model));
     *name = utf8_clean(model_name(model), NAME_LIMIT, arena);
     TRY(recipe_make_job(recipe, model, files, NULL, &data, &job));
@@ -313,7 +318,14 @@ Status jobs_create(const JobsOptions *options, Jobs **created) {
     PoolStats stats = pool_stats(pool);
     log_printf(options->logger, LOG_INFO, "%d cores, %d workers, %" PRId64 " MiB for jobs",
                stats.cores, stats.workers, stats.memory_limit >> 20);
-    return OK;
+    ClusterOptions cluster = options->cluster;
+    cluster.data_directory = files_directory(store_files(options->store));
+    cluster.limits = options->limits;
+    cluster.devices = options->pool.devices;
+    cluster.device_count = options->pool.device_count;
+    cluster.pool = pool;
+    cluster.logger = options->logger;
+    return cluster_create(&cluster, &jobs->cluster);
 }
 
 void jobs_stop(Jobs *jobs) {
@@ -328,6 +340,7 @@ void jobs_stop(Jobs *jobs) {
 void jobs_destroy(Jobs *jobs) {
     if (!jobs) return;
     jobs_stop(jobs);
+    cluster_destroy(jobs->cluster);
     pthread_mutex_destroy(&jobs->lock);
     pthread_mutex_destroy(&jobs->pause_lock);
     free(jobs);

@@ -4,7 +4,7 @@
 #ifndef SERVER_JOBS_JOBS_H
 #define SERVER_JOBS_JOBS_H
 
-#include "engine/pool/pool.h"
+#include "engine/cluster/cluster.h"
 #include "server/jobs/journal.h"
 #include "server/jobs/recipe.h"
 #include "server/monitor/metrics.h"
@@ -14,6 +14,7 @@ typedef struct Jobs Jobs;
 typedef struct {
     Store *store;
     PoolOptions pool;
+    ClusterOptions cluster; /* as far as flags decide it */
     ModelLimits limits;
     int64_t unfinished_limit, crash_limit;
     double checkpoint_seconds; /* 0 leaves it to the job */

@@ -73,6 +73,7 @@ struct Jobs {
     pthread_mutex_t lock;
     pthread_mutex_t pause_lock; /* so that the store and the pool get wishes in one order */
     Pool *pool;                 /* NULL once it has stopped */
+    Cluster *cluster;
     LIST_HEAD(, Run) runs;
     int64_t run_count;
 };

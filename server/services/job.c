@@ -31,6 +31,10 @@ static Status submit(RpcCall *call, Recipe *recipe, const Fitd__V1__ExecutionOpt
         options->threads = execution->threads;
         recipe->priority = execution->priority;
         TRY(yield_from_message(execution, &options->yield_every));
+        options->num_processes = execution->num_processes;
+        options->choose_processes = execution->auto_processes;
+        if (execution->num_processes && execution->auto_processes)
+            return INVALID("give num_processes or auto_processes, not both");
     }
     if (execution && execution->seed_option_case) {
         options->seed = options->split_seed = execution->seed;

@@ -39,6 +39,12 @@ Path files_incoming_path(const Files *files, const char *name) {
     return path_of(files, "incoming/", name);
 }
 
+Path files_scratch_prefix(const Files *files, const char *job_id) {
+    char name[64];
+    snprintf(name, sizeof name, DRAFT_PREFIX "%s-", job_id);
+    return files_incoming_path(files, name);
+}
+
 /* With its parents, which are left open to others as `mkdir -p` leaves them. */
 static Status make_directory(const char *directory) {
     Path path;
@@ -88,6 +94,18 @@ Status files_open(const char *directory, Files **opened) {
         *opened = NULL;
     }
     return status;
+}
+
+Status files_visit(const char *directory, Files **files) {
+    *files = malloc(sizeof **files);
+    if (!*files) return status_out_of_memory();
+    **files = (Files){.root = -1, .folder = -1};
+    snprintf((*files)->directory, sizeof(*files)->directory, "%s", directory);
+    return OK;
+}
+
+const char *files_directory(const Files *files) {
+    return files->directory;
 }
 
 void files_close(Files *files) {

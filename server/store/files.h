@@ -21,6 +21,9 @@ typedef struct Files Files;
 
 /* Makes the directory if need be, and locks it against other servers. */
 MUST_CHECK Status files_open(const char *directory, Files **files);
+/* For a process that only finds paths in the directory of a running server. */
+MUST_CHECK Status files_visit(const char *directory, Files **files);
+const char *files_directory(const Files *files);
 void files_close(Files *files);
 
 Path files_path(const Files *files, const char *digest);
@@ -32,6 +35,8 @@ typedef struct {
 } DiskBytes;
 
 DiskBytes files_disk_bytes(const Files *files);
+/* The beginning of paths for a job's own use, which a crash leaves no longer than drafts. */
+Path files_scratch_prefix(const Files *files, const char *job_id);
 /* Fails if the disk has no room for that many more bytes. */
 MUST_CHECK Status files_check_room(const Files *files, int64_t bytes);
 void files_remove(const Files *files, const char *digest);

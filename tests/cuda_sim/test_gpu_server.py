@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import fitd
+import wire
 from harness import BIN
+from ranks import assert_alike, needs_mpi, on
 from wire import layer, sequential
 
 COMPILE = {"optimizer": "adam", "loss": "sparse_categorical_crossentropy", "verbose": 0}
@@ -285,3 +287,30 @@ def test_the_timing_program_trains_alike_at_every_setting(cuda_sim, workload):
     losses = re.findall(r"ms a step .* loss ([\d.]+)", result.stdout)
     assert len(losses) == 4
     assert len(set(losses)) == 1
+
+
+@needs_mpi
+@pytest.mark.parametrize("processes", [2, 3])
+def test_ranks_exchange_through_nccl_inside_the_graph(start_gpu_server, processes):
+    server = start_gpu_server("--tf32", "off", gpus=3)
+    model = sequential(
+        [3],
+        layer("Embedding", input_dim=40, output_dim=2),
+        layer("BatchNormalization", synchronized=True),
+        layer("Flatten"),
+        layer("Dropout", rate=0.2),
+        HEAD,
+    )
+    request = {
+        "model": {"json": model},
+        "compile": {**wire.CLASSIFYING, "optimizer": "sgd"},
+        "data": wire.inline(np.arange(33).reshape(11, 3) % 20, np.arange(11) % 3),
+        "batch_size": 5,
+    }
+    events = wire.fit(server, **request, execution=on(processes, steps_per_execution=2))
+    calls = server.calls()
+    assert {gpu for kind, gpu in calls if kind == "collective"} == set("012"[:processes])
+    assert not {kind for kind, _ in calls} & {"kernel", "stream_wait"}  # None outside a graph.
+    assert_alike(server, events, wire.fit(server, **request, execution=on(1)))
+    with wire.fails(wire.Code.RESOURCE_EXHAUSTED, "the server's 3 GPUs"):
+        wire.fit(server, **request, execution=on(4))

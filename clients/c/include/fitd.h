@@ -274,6 +274,8 @@ typedef struct {
     double weight;
 } fitd_class_weight;
 
+#define FITD_AUTO_PROCESSES (-1)
+
 /* What to fit, evaluate, predict or check. Setting a field that the call has no use for is an
  * error. api/fitd/v1 gives each field's meaning and default. */
 typedef struct {
@@ -310,6 +312,7 @@ typedef struct {
     int64_t threads;
     const char *yield_every; /* "auto", "batch", "epoch", "never", or milliseconds like "50" */
     int64_t priority;
+    int64_t num_processes; /* or FITD_AUTO_PROCESSES */
     /* For an evaluation or a prediction. */
     int64_t steps;
     /* For a fit. */
@@ -392,7 +395,7 @@ typedef struct {
     /* What it runs with, once it has started. */
     const char *device;
     uint64_t seed;
-    int64_t steps_per_execution, unrolled_steps_per_execution, threads;
+    int64_t steps_per_execution, unrolled_steps_per_execution, threads, num_processes;
     double create_time, start_time, end_time; /* 0 until then */
     const double *recent_losses;              /* of the last epochs, oldest first */
     size_t recent_loss_count;

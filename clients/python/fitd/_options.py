@@ -30,6 +30,7 @@ class RunOptions(CompileOptions, total=False):
     yield_every: Literal["auto", "batch", "epoch", "never"] | float | None
     priority: int | None
     request_id: str | None
+    num_processes: int | Literal["auto"] | None
 
 
 class PredictOptions(TypedDict, total=False):
@@ -172,6 +173,11 @@ def execution_options(model: Any, options: Mapping[str, Any]) -> job_pb2.Executi
     elif every is not None:
         choices = '"auto", "batch", "epoch", "never" or a positive number of milliseconds'
         raise invalid(f"yield_every must be {choices}, not {every!r}")
+    processes = options.get("num_processes")
+    if isinstance(processes, str) and processes == "auto":
+        execution.auto_processes = True
+    else:
+        execution.num_processes = whole_number('num_processes, unless "auto",', processes, bits=31)
     if options.get("seed") is not None:
         execution.seed = whole_number("seed", options["seed"], least=0, bits=64)
     return execution

@@ -5,6 +5,7 @@
 
 #include <cuda_runtime_api.h>
 
+#ifdef __cplusplus /* nccl.h brings C here too */
 #include <bit>
 #include <cstdint>
 #include <functional>
@@ -55,4 +56,5 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 bloc
     return sim::launch([=] { std::apply(kernel, values); }, grid, block, shared_bytes, stream);
 }
 
+#endif
 #endif

@@ -1,0 +1,72 @@
+"""Times `convnet` on 2 ranks of 1 thread, beside 1 rank of 1 and of 2 threads, in turns.
+
+It also prints what an estimate of scaling starts from: one core's time for a step at each share of
+the batch, and what a rank sends.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import fitd
+import workloads
+from harness import Server
+
+TARGET = 1.7
+SETTINGS = {
+    "1 rank of 1 thread": (1, 1),
+    "1 rank of 2 threads": (1, 2),
+    "2 ranks of 1 thread": (2, 1),
+}
+
+
+def step_ms(job: fitd.Job, steps: int) -> list[float]:
+    """Of each epoch but the first, by the times of the server's events."""
+    job.wait()
+    ends = [event.time.timestamp() for event in job.events() if event.kind == "epoch"]
+    return [1e3 * (end - begin) / steps for begin, end in pairwise(ends)]
+
+
+def measure(client: fitd.Client, rounds: int, epochs: int) -> None:
+    os.environ["KERAS_BACKEND"] = "jax"
+    import keras  # noqa: PLC0415
+
+    work = workloads.convnet(keras)
+    work.compile()
+    data = client.upload(work.x, work.y)
+
+    def submit(batch_size: int, **options: Any) -> fitd.Job:
+        return client.submit(work.model, data, batch_size=batch_size, verbose=0, **options)
+
+    times: dict[str, list[float]] = {name: [] for name in SETTINGS}
+    for name, (processes, threads) in list(SETTINGS.items()) * rounds:
+        job = submit(work.batch_size, epochs=epochs, num_processes=processes, threads=threads)
+        times[name] += step_ms(job, data.rows // work.batch_size)
+    medians = [statistics.median(each) for each in times.values()]
+    for (name, each), median in zip(times.items(), medians, strict=True):
+        spread = f"{min(each):.2f} to {max(each):.2f}"
+        print(f"{name:20} {median:6.2f} ms per step ({spread}), {medians[0] / median:.2f}x")
+    reached = medians[0] / medians[-1] >= TARGET
+    print(f"The target of {TARGET}x for 2 ranks is {'met' if reached else 'MISSED'}.\n")
+
+    print(*(event.message for event in job.events() if "exchanges" in (event.message or "")))
+    for rows in (work.batch_size >> halvings for halvings in range(5)):
+        each = step_ms(submit(rows, epochs=3, threads=1), data.rows // rows)
+        print(f"one core computes a step of {rows:3} rows in {statistics.median(each):.2f} ms")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("./run bench processes", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as place, Server(Path(place), "--device", "cpu") as server:
+        measure(server.client, options.rounds, options.epochs)
+
+
+if __name__ == "__main__":
+    main()
