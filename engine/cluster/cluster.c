@@ -93,8 +93,8 @@ static bool on_gpus(const Cluster *c) {
 /* The most ranks that a job can have, and what they are counted by. */
 static int capacity(const Cluster *c, const char **what) {
     const bool lifted = c->options.oversubscribe && !on_gpus(c);
-    *what = lifted      ? "processes that --oversubscribe allows"
-            : c->slots  ? "slots of the hostfile"
+    *what = lifted       ? "processes that --oversubscribe allows"
+            : c->slots   ? "slots of the hostfile"
             : on_gpus(c) ? "GPUs"
                          : "physical cores";
     if (lifted) return (int)max_i64(MAX_OVERSUBSCRIBED_RANKS, c->slots);
@@ -203,14 +203,13 @@ static json_t *make_order(const Cluster *c, const Job *job, const char *recipe, 
     const ModelLimits *limits = &c->options.limits;
     JobOptions options = job->options;
     options.cache_frozen = job->filler_count > 0;
-    return json_pack("{ss ss ss so so s[IIii] sI sb sf sf sf}", "version", FITD_VERSION, "directory",
-                     c->options.data_directory, "recipe", recipe, "options",
-                     job_options_to_json(&options), "place", place, "limits",
-                     (json_int_t)limits->json_bytes, (json_int_t)limits->weight_bytes,
-                     limits->json_depth, limits->nodes, "device_bytes",
-                     (json_int_t)site->budget.device_bytes, "saves", job->listener.save != NULL,
-                     "save_seconds", job->listener.save_seconds, "timeout", c->options.timeout,
-                     "yield_interval", site->yield_interval);
+    return json_pack(
+        "{ss ss ss so so s[IIii] sI sb sf sf sf}", "version", FITD_VERSION, "directory",
+        c->options.data_directory, "recipe", recipe, "options", job_options_to_json(&options),
+        "place", place, "limits", (json_int_t)limits->json_bytes, (json_int_t)limits->weight_bytes,
+        limits->json_depth, limits->nodes, "device_bytes", (json_int_t)site->budget.device_bytes,
+        "saves", job->listener.save != NULL, "save_seconds", job->listener.save_seconds, "timeout",
+        c->options.timeout, "yield_interval", site->yield_interval);
 }
 
 /* The hosts of a hostfile are taken to be like this one. */

@@ -7,12 +7,11 @@
  *     rank 0     log, executed, batch,
  *                epoch, checkpoint, ask    for the listener
  *                saved                     a checkpoint is in the file
- *                rest                      all ranks stand between two steps, and perhaps `wait` for
- *                                          an answer or have `finished`
- *     the team   taken                     replies to a message that says it `waits`
- *                yield, halt               rest at the next yield, or after this execution
- *                save, export              at rest: write the file, and say `rest` again
- *                go                        ends the rest, with the `answer` if one was due
+ *                rest                      all ranks stand between two steps, and perhaps `wait`
+ * for an answer or have `finished` the team   taken                     replies to a message that
+ * says it `waits` yield, halt               rest at the next yield, or after this execution save,
+ * export              at rest: write the file, and say `rest` again go                        ends
+ * the rest, with the `answer` if one was due
  *
  * The end of its input tells rank 0 to end all ranks. One thread at a time. */
 #ifndef ENGINE_CLUSTER_MESSAGES_H

@@ -21,7 +21,7 @@ struct Mpiexec {
     const Logger *logger;
     pid_t pid; /* 0 once it is reaped */
     int input;
-    Lines streams[2]; /* its output and its errors */
+    Lines streams[2];   /* its output and its errors */
     int blamed, signal; /* a rank or -1, and what killed it or 0 */
 };
 

@@ -8,8 +8,8 @@
 typedef struct Mpiexec Mpiexec;
 
 typedef struct {
-    const char *worker; /* the program */
-    const char *prefix; /* of the team's files */
+    const char *worker;   /* the program */
+    const char *prefix;   /* of the team's files */
     const char *hostfile; /* NULL for this host alone */
     int ranks;
     const Logger *logger; /* for whatever they print that is no message */

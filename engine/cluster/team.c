@@ -188,7 +188,8 @@ static void log_traffic(const Job *job) {
         count++;
     }
     log_printf(&job->listener.logger, LOG_INFO,
-               "%" PRId64 " processes share each batch; in a step's %d exchanges each gives %" PRId64
+               "%" PRId64
+               " processes share each batch; in a step's %d exchanges each gives %" PRId64
                " bytes to sum and %" PRId64 " to gather",
                job->options.num_processes, count, bytes[EXCHANGE_SUM], bytes[EXCHANGE_GATHER]);
 }

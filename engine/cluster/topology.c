@@ -43,7 +43,8 @@ void topology_read(const char *root, const cpu_set_t *allowed, Topology *t) {
     *t = (Topology){0};
     for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
         if (!CPU_ISSET(cpu, allowed)) continue;
-        const int known = t->core_count, first = read_number(root, cpu, "thread_siblings_list", cpu);
+        const int known = t->core_count,
+                  first = read_number(root, cpu, "thread_siblings_list", cpu);
         if (number_of(first, cores, &t->core_count) < known) continue;
         const int64_t socket = read_number(root, cpu, "physical_package_id", 0);
         t->cpus[known] = cpu;

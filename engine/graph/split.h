@@ -37,7 +37,7 @@ double graph_share(const Graph *g);
 
 /* These wait for the other ranks where they stand. The first two have gradients. */
 Value *graph_sum_ranks(Graph *g, Value *x);
-Value *graph_mean_ranks(Graph *g, Value *x); /* weighted by rows */
+Value *graph_mean_ranks(Graph *g, Value *x);     /* weighted by rows */
 Value *graph_ids_of_ranks(Graph *g, Value *ids); /* those of the whole batch, in any shape */
 
 /* `graph_accumulate` of all ranks' `x`: an F32 sum, or the minimum of an I32. It travels with the

@@ -38,7 +38,7 @@ typedef struct {
     uint64_t split_seed; /* draws the validation rows of a folder */
     int64_t steps_per_execution, unrolled_steps_per_execution;
     bool adapts_steps; /* `steps_per_execution` is only the first estimate */
-    int64_t threads; /* of each process */
+    int64_t threads;   /* of each process */
     int64_t num_processes;
     bool choose_processes; /* if `num_processes` is 0 */
     YieldEvery yield_every;

@@ -27,7 +27,7 @@ typedef struct Pass {
     Numbers class_weight;
     const char *log_prefix;
     bool fills_cache;
-    int rank, ranks; /* that share each batch; 0 for a pass that takes it whole */
+    int rank, ranks;           /* that share each batch; 0 for a pass that takes it whole */
     const struct Pass *filler; /* of this pass's cache, lowered before it; or NULL */
 
     Arena arena;

@@ -37,7 +37,7 @@ typedef struct {
     unsigned summed;
     Value *mask;      /* shaped as `terms_spread` gives it; NULL if all samples count */
     Value *surrogate; /* has the gradient of `values` at less cost; may be NULL */
-    bool of_batch;    /* they have no sample for each row, and their mean over ranks is the batch's */
+    bool of_batch; /* they have no sample for each row, and their mean over ranks is the batch's */
 } Terms;
 
 typedef Terms ScoreFunction(Score *s);

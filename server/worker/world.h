@@ -7,8 +7,8 @@
 typedef struct {
     Peers peers; /* all but its `meet` comes from `world_open` */
     /* Set before that: */
-    bool crowded; /* ranks share cores, so one that waits gives way at once */
-    double timeout; /* for an exchange */
+    bool crowded;                /* ranks share cores, so one that waits gives way at once */
+    double timeout;              /* for an exchange */
     void (*alive)(Peers *peers); /* called often while this rank works, or waits for others */
 
     struct Exchange *exchanges; /* that are on their way */

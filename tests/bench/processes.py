@@ -5,7 +5,9 @@ the batch, and what a rank sends.
 """
 
 import argparse
+import math
 import os
+import re
 import statistics
 import tempfile
 from itertools import pairwise
@@ -22,6 +24,13 @@ SETTINGS = {
     "1 rank of 2 threads": (1, 2),
     "2 ranks of 1 thread": (2, 1),
 }
+# Assumed, not measured: bytes a second, and the seconds of one message.
+LINKS = {"shared memory": (5e9, 2e-6), "10 Gbit Ethernet": (1.1e9, 30e-6)}
+
+
+def exchange_ms(ranks: int, exchanges: int, size: int, speed: float, latency: float) -> float:
+    rounds = 2 * math.log2(ranks) * exchanges
+    return 1e3 * (2 * (ranks - 1) / ranks * size / speed + rounds * latency)
 
 
 def step_ms(job: fitd.Job, steps: int) -> list[float]:
@@ -53,10 +62,19 @@ def measure(client: fitd.Client, rounds: int, epochs: int) -> None:
     reached = medians[0] / medians[-1] >= TARGET
     print(f"The target of {TARGET}x for 2 ranks is {'met' if reached else 'MISSED'}.\n")
 
-    print(*(event.message for event in job.events() if "exchanges" in (event.message or "")))
-    for rows in (work.batch_size >> halvings for halvings in range(5)):
-        each = step_ms(submit(rows, epochs=3, threads=1), data.rows // rows)
-        print(f"one core computes a step of {rows:3} rows in {statistics.median(each):.2f} ms")
+    (traffic,) = (e.message for e in job.events() if e.message and "exchanges" in e.message)
+    _, exchanges, summed, _ = map(int, re.findall(r"\d+", traffic))
+    print(f"{traffic}.\nranks  rows  measured on one core  estimated speed-up over {list(LINKS)}")
+    whole = 0.0
+    for ranks in (1, 2, 4, 8, 16):
+        rows = work.batch_size // ranks
+        compute = statistics.median(step_ms(submit(rows, epochs=4, threads=1), data.rows // rows))
+        whole = whole or compute
+        gains = (
+            whole / (compute + exchange_ms(ranks, exchanges, summed, *link))
+            for link in LINKS.values()
+        )
+        print(f"{ranks:5} {rows:5} {compute:18.2f} ms", *(f"{gain:8.1f}x" for gain in gains))
 
 
 def main() -> None:
