@@ -61,7 +61,7 @@ typedef struct {
 
 #define MEMBER(Type, name)                                                                         \
     {offsetof(Type, name),                                                                         \
-     _Generic((Type){0}.name, int64_t: INT64, bool: BOOL, double: REAL, int: INT, Hook: INT)}
+     _Generic((Type){0}.name, int64_t: INT64, bool: BOOL, double: REAL, int: INT, unsigned: INT)}
 
 static const Member progress_members[] = {
     MEMBER(Progress, epoch),
@@ -94,6 +94,11 @@ static const Member answer_members[] = {
     MEMBER(Answer, gone),          MEMBER(Answer, sets_stop_training),
     MEMBER(Answer, stop_training), MEMBER(Answer, sets_learning_rate),
     MEMBER(Answer, learning_rate), {0},
+};
+
+static const Member summary_members[] = {
+    MEMBER(Summary, kind),  MEMBER(Summary, size),     MEMBER(Summary, height),
+    MEMBER(Summary, width), MEMBER(Summary, channels), {0},
 };
 
 static const Member log_members[] = {MEMBER(LogEntry, value), {0}};
@@ -190,6 +195,48 @@ Status answer_from_json(const json_t *json, Arena *arena, Answer *answer) {
     *answer = (Answer){0};
     members_from_json(answer_members, json_object_get(json, "members"), answer);
     return logs_from_json(json, arena, &answer->logs, &answer->log_count);
+}
+
+Status summaries_write(const Summaries *all, const char *path, json_t **json) {
+    FILE *file = fopen(path, "we");
+    if (!file) return status_from_errno("cannot make their file");
+    json_t *items = json_array();
+    for (const Summary *s = all->items; s < all->items + all->count; s++) {
+        items = append(items, json_pack("[oo]", members_to_json(summary_members, s),
+                                        text_to_json(s->tag)));
+        fwrite(s->bytes, 1, (size_t)s->size, file);
+    }
+    const bool failed = ferror(file);
+    if (fclose(file) != 0 || failed) {
+        json_decref(items);
+        return status_from_errno("cannot write them");
+    }
+    return allocated(*json = json_pack("{si sI so}", "file", all->file, "step",
+                                       (json_int_t)all->step, "items", items));
+}
+
+Status summaries_read(const json_t *json, const char *path, Arena *arena, Summaries *all) {
+    Status status = OK;
+    const json_t *items = json_object_get(json, "items");
+    FILE *file = fopen(path, "re");
+    if (!file) return status_from_errno("cannot open the summaries of rank 0");
+    *all = (Summaries){(SummaryFile)message_integer(json, "file"), message_integer(json, "step"),
+                       ARENA_NEW(arena, Summary, json_array_size(items)),
+                       (int)json_array_size(items)};
+    TRY(allocated(all->items));
+    for (Summary *s = all->items; s < all->items + all->count; s++) {
+        const json_t *item = json_array_get(items, (size_t)(s - all->items));
+        members_from_json(summary_members, json_array_get(item, 0), s);
+        s->tag = json_string_value(json_array_get(item, 1)) ?: "";
+        void *bytes = arena_alloc(arena, 1, (size_t)s->size + 1);
+        TRY(allocated(s->bytes = bytes));
+        if (fread(bytes, 1, (size_t)s->size, file) != (size_t)s->size)
+            TRY(status_new(STATUS_DATA_LOSS, "the summaries of rank 0 are cut short"));
+    }
+done:
+    fclose(file);
+    unlink(path);
+    return status;
 }
 
 /* Lines */

@@ -4,7 +4,7 @@
  *
  *     any rank   beat                      it is alive and working
  *                failed                    with a `code` and a `text`
- *     rank 0     log, executed, batch,
+ *     rank 0     log, executed, batch, summaries,
  *                epoch, checkpoint, ask    for the listener
  *                saved                     a checkpoint is in the file
  *                rest                      all ranks stand between two steps, and perhaps `wait`
@@ -46,6 +46,11 @@ json_t *answer_to_json(const Answer *answer);
 MUST_CHECK Status progress_from_json(const json_t *json, Arena *arena, Progress *progress);
 MUST_CHECK Status notice_from_json(const json_t *json, Arena *arena, Notice *notice);
 MUST_CHECK Status answer_from_json(const json_t *json, Arena *arena, Answer *answer);
+
+/* The items' bytes go through the file. */
+MUST_CHECK Status summaries_write(const Summaries *all, const char *path, json_t **json);
+MUST_CHECK Status summaries_read(const json_t *json, const char *path, Arena *arena,
+                                 Summaries *all);
 
 /* Splits what a descriptor gives into lines. The rest of it starts zeroed. */
 typedef struct {

@@ -131,6 +131,10 @@ static Status take_message(Team *team, const json_t *message, bool *lost) {
     } else if (message_is(message, "executed") && listener->executed) {
         listener->executed(listener->context, message_integer(message, "steps"),
                            json_number_value(json_object_get(message, "seconds")));
+    } else if (message_is(message, "summaries")) {
+        Summaries all; /* the listener knows those that come again */
+        TRY(summaries_read(message, path_of(team, TEAM_PARCEL).text, &arena, &all));
+        listener->summarize(listener->context, &all);
     } else if (message_is(message, "saved")) {
         TRY(take_checkpoint(team));
     } else if (message_is(message, "epoch") || json_object_get(message, "notice")) {

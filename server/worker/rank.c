@@ -178,6 +178,18 @@ static void on_save(void *context, Job *job) {
     status_free(status);
 }
 
+static void on_summaries(void *context, const Summaries *all) {
+    Rank *r = context;
+    json_t *json = NULL;
+    Status status = summaries_write(all, team_path(r->prefix, TEAM_PARCEL).text, &json);
+    if (status)
+        log_printf(&(Logger){on_log, r}, LOG_WARNING, "TensorBoard: some summaries are lost: %s",
+                   status_message(status));
+    else
+        note(r, say_and_wait(r, "summaries", json));
+    status_free(status);
+}
+
 static void drop_log(void *context, LogLevel level, const char *line) {
     (void)context, (void)level, (void)line;
 }
@@ -194,6 +206,7 @@ JobListener rank_listener(Rank *r, bool saves, double save_seconds) {
         .ask = on_ask,
         .hear = on_hear,
         .save = leads(r) && saves ? on_save : NULL,
+        .summarize = leads(r) ? on_summaries : NULL,
         .save_seconds = save_seconds,
     };
 }
