@@ -42,7 +42,7 @@ static Series *find(Metrics *metrics, MetricId id, const char *label) {
             if (strcmp(series->label, label) == 0) return series;
         Series *added = calloc(1, sizeof *added + strlen(label) + 1);
         if (!added) return NULL;
-        memcpy(added->label, label, strlen(label));
+        memcpy(added->label, label, strlen(label) + 1);
         added->next = head;
         if (atomic_compare_exchange_strong(&metrics->series[id], &head, added)) return added;
         free(added);

@@ -486,7 +486,8 @@ def test_usage(fitctl):
     for command in commands:
         text = fitctl(command, "--help")
         assert f"Example:\n  fitctl {command} " in text
-        assert all(f"`{word}" in manual for word in [command, *re.findall(r"--[a-z-]+", text)])
+        words = [command, *re.findall(r"--[a-z-]+", text)]
+        assert [word for word in words if f"`{word}" not in manual] == []
     for arguments, part in {
         "": "command is missing",
         "fly": "no command",
