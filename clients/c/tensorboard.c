@@ -43,25 +43,35 @@ static Status write_piece(const char *directory, const Fitd__V1__DownloadTensorB
     return status;
 }
 
-fitd_error *fitd_download_tensorboard(fitd_client *client, const char *job_id,
-                                      const char *directory, int64_t *after_number) {
+static Status download_rest(fitd_client *client, Fitd__V1__DownloadTensorBoardRequest *request,
+                            const char *directory) {
     Status status = OK;
     Call *call = NULL;
     Arena arena = {0};
-    Fitd__V1__DownloadTensorBoardRequest request = FITD__V1__DOWNLOAD_TENSOR_BOARD_REQUEST__INIT;
-    request.job_id = (char *)job_id;
-    request.after_number = after_number ? *after_number : 0;
-    if (!directory || !*directory) TRY(INVALID("the directory is missing"));
-    TRY(call_create(client, METHOD(job, "DownloadTensorBoard"), &request, &call));
+    TRY(call_create(client, METHOD(job, "DownloadTensorBoard"), request, &call));
     for (void *message;; arena_clear(&arena)) {
         TRY(call_receive(call, &arena, &message));
         const Fitd__V1__DownloadTensorBoardResponse *piece = message;
         if (!piece) break;
         TRY(write_piece(directory, piece, &arena));
-        if (after_number) *after_number = piece->number;
+        request->after_number = piece->number;
     }
 done:
     call_destroy(call);
     arena_clear(&arena);
+    return status;
+}
+
+fitd_error *fitd_download_tensorboard(fitd_client *client, const char *job_id,
+                                      const char *directory, int64_t *after_number) {
+    Status status;
+    Patience patience = {0};
+    Fitd__V1__DownloadTensorBoardRequest request = FITD__V1__DOWNLOAD_TENSOR_BOARD_REQUEST__INIT;
+    request.job_id = (char *)job_id;
+    request.after_number = after_number ? *after_number : 0;
+    if (!directory || !*directory) return as_error(INVALID("the directory is missing"));
+    do status = download_rest(client, &request, directory);
+    while (call_again(client, &patience, &status));
+    if (after_number) *after_number = request.after_number;
     return as_error(status);
 }

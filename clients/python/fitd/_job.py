@@ -292,7 +292,7 @@ class Job:
     def download_tensorboard(self, log_dir: str | os.PathLike[str]) -> Path:
         """Saves a fit's files for TensorBoard, as far as they are written."""
         directory = LogDirectory(self._connection, log_dir)
-        directory.fetch(self.id)
+        self._connection.patiently(lambda _: directory.fetch(self.id))
         return directory.path
 
     def _download_to(self, file: IO[bytes]) -> None:
