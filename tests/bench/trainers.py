@@ -40,7 +40,13 @@ def train_fitd(work: Workload, setting: Setting, rounds: Iterable[int], report: 
         for number, epochs in enumerate(rounds):
             began, waiting = time.perf_counter(), number == 0
             job = server.client.submit(
-                model, data, None, work.batch_size, epochs, sparse_adam=work.sparse_adam
+                model,
+                data,
+                None,
+                work.batch_size,
+                epochs,
+                sparse_adam=work.sparse_adam,
+                cache_frozen=False,
             )
             ends = []
             for event in job.events():
@@ -91,9 +97,11 @@ def train_torch(work: Workload, setting: Setting, rounds: Iterable[int], report:
         loss, y = torch.nn.BCEWithLogitsLoss(), y.reshape(-1, 1)
     else:
         loss, y = torch.nn.CrossEntropyLoss(), y if y.is_floating_point() else y.long()
-    parameters = list(model.parameters())
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizers = [torch.optim.SparseAdam([parameters.pop(0)])] if work.sparse_adam else []
-    optimizers.append(torch.optim.Adam(parameters, **setting))
+    optimizers.append(torch.optim.Adam(parameters, fused=True))
+    if setting["compile"]:
+        model = torch.compile(model)
     report("ready", work.steps)
     steps = itertools.count()
     for epochs in rounds:
@@ -141,7 +149,7 @@ TRAINERS = {
     "PyTorch": Trainer(
         train_torch,
         "torch",
-        {"eager, fused Adam": {"fused": True}, "eager": {}},
+        {"eager": {"compile": False}, "torch.compile": {"compile": True}},
         python=os.environ.get("PYTORCH_PYTHON", sys.executable),
         workloads=TORCH_MODELS,
     ),

@@ -84,6 +84,53 @@ def embedding(keras: Any, sparse_adam: bool = False) -> Workload:
     return Workload(model, x, y.astype(np.float32), 256, "binary_crossentropy", sparse_adam)
 
 
+def transfer(keras: Any) -> Workload:
+    """A new head on a frozen ResNet50, which every step computes again."""
+    layers, shape = keras.layers, (224, 224, 3)
+    backbone = keras.applications.ResNet50(weights=None, include_top=False, pooling="avg")
+    backbone.trainable = False
+    head = [layers.Dense(512, "relu"), layers.Dense(10, "softmax")]
+    model = keras.Sequential([keras.Input(shape), backbone, *head])
+    return Workload(model, *_images(2 * 32, shape, 10), batch_size=32)
+
+
+def transformer(keras: Any) -> Workload:
+    """Two encoder blocks of width 64 with 4 heads, on 64 tokens."""
+    layers, rows, length, words, width = keras.layers, 32 * 32, 64, 8000, 64
+    inputs = [keras.Input((length,), dtype="int32") for _ in ("tokens", "positions")]
+    x = layers.Embedding(words, width)(inputs[0]) + layers.Embedding(length, width)(inputs[1])
+    for _ in range(2):
+        attended = layers.MultiHeadAttention(4, width // 4)(x, x)
+        x = layers.LayerNormalization()(x + layers.Dropout(0.1)(attended))
+        fed = layers.Dense(width)(layers.Dense(4 * width, "relu")(x))
+        x = layers.LayerNormalization()(x + layers.Dropout(0.1)(fed))
+    outputs = layers.Dense(4, "softmax")(layers.GlobalAveragePooling1D()(x))
+    both = keras.Input((2, length), dtype="int32")
+    model = keras.Model(both, keras.Model(inputs, outputs)([both[:, 0], both[:, 1]]))
+    random = np.random.default_rng(0)
+    tokens = random.integers(0, words, (rows, length), np.int32)
+    pairs = np.stack(np.broadcast_arrays(tokens, np.arange(length, dtype=np.int32)), axis=1)
+    return Workload(model, pairs, random.integers(0, 4, rows, np.int32), batch_size=32)
+
+
+def resnet(keras: Any) -> Workload:
+    """Three residual blocks on 32x32 images, which are flipped and shifted at random."""
+    layers, shape = keras.layers, (32, 32, 3)
+
+    def normalized(x: Any, filters: int, size: int, stride: int) -> Any:
+        conv = layers.Conv2D(filters, size, stride, "same", use_bias=False)
+        return layers.BatchNormalization()(conv(x))
+
+    inputs = keras.Input(shape)
+    x = layers.RandomTranslation(0.125, 0.125)(layers.RandomFlip("horizontal")(inputs))
+    x = layers.ReLU()(normalized(x, 16, 3, 1))
+    for filters, stride in ((16, 1), (32, 2), (64, 2)):
+        y = normalized(layers.ReLU()(normalized(x, filters, 3, stride)), filters, 3, 1)
+        x = layers.ReLU()(y + (x if stride == 1 else normalized(x, filters, 1, stride)))
+    outputs = layers.Dense(10, "softmax")(layers.GlobalAveragePooling2D()(x))
+    return Workload(keras.Model(inputs, outputs), *_images(32 * 64, shape, 10), batch_size=64)
+
+
 WORKLOADS: dict[str, Callable[[Any], Workload]] = {
     "mlp": mlp,
     "convnet": convnet,
@@ -92,4 +139,7 @@ WORKLOADS: dict[str, Callable[[Any], Workload]] = {
     "gru": lambda keras: _text(keras, keras.layers.GRU),
     "embedding": embedding,
     "sparse-embedding": lambda keras: embedding(keras, sparse_adam=True),
+    "transfer": transfer,
+    "transformer": transformer,
+    "resnet": resnet,
 }
