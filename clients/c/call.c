@@ -302,6 +302,10 @@ static void keep(void *arena, void *memory) {
     (void)arena, (void)memory;
 }
 
+void call_read_as(Call *call, const ProtobufCMessageDescriptor *type) {
+    call->reply_type = type;
+}
+
 Status call_receive(Call *call, Arena *arena, void **message) {
     *message = NULL;
     grpc_byte_buffer *buffer = take(call);

@@ -22,6 +22,9 @@ typedef struct Call Call;
 MUST_CHECK Status call_create(fitd_client *client, Method method, const void *request, Call **call);
 MUST_CHECK Status call_send(Call *call, const void *message, bool last);
 
+/* For replies that are on the wire also messages of that type. */
+void call_read_as(Call *call, const ProtobufCMessageDescriptor *type);
+
 /* Unpacks the next message into `arena`. After the last, `*message` is NULL and the result is the
  * call's own. */
 MUST_CHECK Status call_receive(Call *call, Arena *arena, void **message);

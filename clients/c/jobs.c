@@ -117,6 +117,17 @@ static Fitd__V1__EvaluateRequest evaluation_of(const Request *parts) {
     return evaluate;
 }
 
+static Fitd__V1__PredictJobRequest prediction_of(const Fitd__V1__EvaluateRequest *like) {
+    Fitd__V1__PredictJobRequest predict = FITD__V1__PREDICT_JOB_REQUEST__INIT;
+    predict.model = like->model;
+    predict.data = like->data;
+    predict.batch_size = like->batch_size;
+    predict.execution = like->execution;
+    predict.steps = like->steps;
+    predict.request_id = like->request_id;
+    return predict;
+}
+
 /* So that a submit whose reply is lost can be made again. */
 static Status allow_retries(fitd_client *client, Request *parts) {
     Status status = OK;
@@ -154,17 +165,21 @@ fitd_error *fitd_evaluate(fitd_client *client, const fitd_request *request, fitd
 fitd_error *fitd_submit_job(fitd_client *client, fitd_job_kind kind, const fitd_request *request,
                             fitd_job **job) {
     *job = NULL;
-    if (kind != FITD_JOB_FIT && kind != FITD_JOB_EVALUATE)
+    static const Purpose purposes[] = {[FITD_JOB_FIT] = FOR_FIT, FOR_EVALUATE, FOR_PREDICT_JOB};
+    if (kind < FITD_JOB_FIT || kind > FITD_JOB_PREDICT)
         return as_error(INVALID("%d is not a kind of job", (int)kind));
     Request parts;
-    Status status =
-        request_prepare(client, request, kind == FITD_JOB_FIT ? FOR_FIT : FOR_EVALUATE, &parts);
+    Status status = request_prepare(client, request, purposes[kind], &parts);
     if (!status) status = allow_retries(client, &parts);
     Fitd__V1__EvaluateRequest evaluate = evaluation_of(&parts);
+    Fitd__V1__PredictJobRequest predict = prediction_of(&evaluate);
     Fitd__V1__SubmitJobRequest message = FITD__V1__SUBMIT_JOB_REQUEST__INIT;
     if (kind == FITD_JOB_FIT) {
         message.job_case = FITD__V1__SUBMIT_JOB_REQUEST__JOB_FIT;
         message.fit = &parts.fit;
+    } else if (kind == FITD_JOB_PREDICT) {
+        message.job_case = FITD__V1__SUBMIT_JOB_REQUEST__JOB_PREDICT;
+        message.predict = &predict;
     } else {
         message.job_case = FITD__V1__SUBMIT_JOB_REQUEST__JOB_EVALUATE;
         message.evaluate = &evaluate;

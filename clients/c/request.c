@@ -10,7 +10,7 @@
     {#field, offsetof(fitd_request, field), sizeof(__typeof__(((fitd_request *)0)->field)),        \
      purposes}
 
-enum { FOR_JOB = FOR_FIT | FOR_EVALUATE };
+enum { FOR_SCORES = FOR_FIT | FOR_EVALUATE, FOR_JOB = FOR_SCORES | FOR_PREDICT_JOB };
 
 /* The fields that only some calls have a use for. */
 static const struct {
@@ -18,9 +18,9 @@ static const struct {
     size_t offset, size;
     int purposes;
 } uses[] = {
-    USE(optimizer, FOR_JOB | FOR_CHECK),
-    USE(loss, FOR_JOB | FOR_CHECK),
-    USE(metrics, FOR_JOB | FOR_CHECK),
+    USE(optimizer, FOR_SCORES | FOR_CHECK),
+    USE(loss, FOR_SCORES | FOR_CHECK),
+    USE(metrics, FOR_SCORES | FOR_CHECK),
     USE(data, FOR_JOB | FOR_PREDICT),
     USE(dataset_id, FOR_JOB | FOR_PREDICT),
     USE(files, FOR_JOB | FOR_PREDICT),
@@ -35,7 +35,7 @@ static const struct {
     USE(validation_data, FOR_FIT),
     USE(validation_dataset_id, FOR_FIT),
     USE(validation_batch_size, FOR_FIT),
-    USE(steps, FOR_EVALUATE | FOR_PREDICT),
+    USE(steps, FOR_EVALUATE | FOR_PREDICT | FOR_PREDICT_JOB),
     USE(initial_epoch, FOR_FIT),
     USE(steps_per_epoch, FOR_FIT),
     USE(validation_steps, FOR_FIT),
@@ -60,9 +60,13 @@ static Status check_fields(const fitd_request *given, Purpose purpose) {
         if (set && !(uses[i].purposes & purpose))
             return INVALID("%s does not apply to this call", uses[i].name);
     }
-    if (!!given->model_path + !!given->model_json + !!given->model_id + !!given->model_job_id != 1)
-        return INVALID("set one of model_path, model_json, model_id and model_job_id");
-    if (purpose != FOR_CHECK && !!given->data + !!given->dataset_id + !!given->files != 1)
+    if (!!given->model_path + !!given->model_json + !!given->model_id + !!given->model_job_id +
+            !!given->model_published !=
+        1)
+        return INVALID(
+            "set one of model_path, model_json, model_id, model_job_id and model_published");
+    if (!(purpose & (FOR_CHECK | FOR_PUBLISH)) &&
+        !!given->data + !!given->dataset_id + !!given->files != 1)
         return INVALID("set one of data, dataset_id and files");
     if (given->validation_data && given->validation_dataset_id)
         return INVALID("set only one of validation_data and validation_dataset_id");
@@ -147,7 +151,7 @@ static Status inline_tensors(Arena *arena, const fitd_data *data, Fitd__V1__Tens
 
 /* Leaves `*message` NULL if there is neither `given` nor `id`. */
 static Status prepare_data(fitd_client *client, const fitd_data *given, const char *id,
-                           Arena *arena, Fitd__V1__DataSource **message) {
+                           int64_t inline_bytes, Arena *arena, Fitd__V1__DataSource **message) {
     if (!given && !id) return OK;
     Status status = OK;
     fitd_dataset *uploaded = NULL;
@@ -157,7 +161,7 @@ static Status prepare_data(fitd_client *client, const fitd_data *given, const ch
     TRY(allocated(source));
     fitd__v1__data_source__init(source);
     if (given) TRY(data_check(given, true, &data, &bytes));
-    if (bytes > CHUNK_BYTES) {
+    if (bytes > inline_bytes) {
         TRY(as_status(fitd_upload_dataset(client, given, FITD_TEMPORARY, &uploaded)));
         id = arena_printf(arena, "%s", uploaded->id);
         TRY(allocated(id));
@@ -186,10 +190,10 @@ static Status prepare_files(fitd_client *client, const fitd_files *given, Purpos
     if (!message || !options || !source) return status_out_of_memory();
     fitd__v1__data_source__init(source);
     TRY(files_check(given, &files, options));
-    if (files.like_model_id || files.like_job_id || files.like_dataset_id)
+    if (files.like_model_id || files.like_job_id || files.like_dataset_id || files.like_published)
         return INVALID("the files of a request are read like its own model");
     if (files.path || files.y_path) {
-        files.inputs_only |= purpose == FOR_PREDICT;
+        files.inputs_only |= (purpose & (FOR_PREDICT | FOR_PREDICT_JOB)) != 0;
         TRY(files_upload(client, &files, &request->model, FITD_TEMPORARY, &uploaded));
         source->source_case = FITD__V1__DATA_SOURCE__SOURCE_DATASET_ID;
         TRY(allocated(source->dataset_id = arena_printf(arena, "%s", uploaded->id)));
@@ -229,6 +233,9 @@ static Status prepare_model(fitd_client *client, const fitd_request *given, Aren
     } else if (given->model_json) {
         source->source_case = FITD__V1__MODEL_SOURCE__SOURCE_JSON;
         source->json = (char *)given->model_json;
+    } else if (given->model_published) {
+        source->source_case = FITD__V1__MODEL_SOURCE__SOURCE_PUBLISHED;
+        source->published = (char *)given->model_published;
     } else {
         source->source_case = FITD__V1__MODEL_SOURCE__SOURCE_JOB_ID;
         source->job_id = (char *)given->model_job_id;
@@ -316,10 +323,12 @@ Status request_prepare(fitd_client *client, const fitd_request *given, Purpose p
     TRY(set_yield(all.yield_every, &request->execution));
     TRY(copy_class_weight(&all, arena, &request->fit));
     TRY(prepare_model(client, &all, arena, &request->model));
-    TRY(prepare_data(client, all.data, all.dataset_id, arena, &request->fit.data));
+    const bool served = all.model_published && purpose == FOR_PREDICT;
+    TRY(prepare_data(client, all.data, all.dataset_id,
+                     served ? PUBLISHED_INLINE_BYTES : CHUNK_BYTES, arena, &request->fit.data));
     if (all.files) TRY(prepare_files(client, all.files, purpose, request));
-    TRY(status_context(prepare_data(client, all.validation_data, all.validation_dataset_id, arena,
-                                    &request->fit.validation_data),
+    TRY(status_context(prepare_data(client, all.validation_data, all.validation_dataset_id,
+                                    CHUNK_BYTES, arena, &request->fit.validation_data),
                        "validation_data"));
 done:
     return status;

@@ -4,9 +4,20 @@
 
 #include "clients/c/results.h"
 
-enum { CHUNK_BYTES = 1 << 20 };
+enum {
+    CHUNK_BYTES = 1 << 20,
+    /* Of a prediction's data for a published model, whose callers may not be allowed to upload. */
+    PUBLISHED_INLINE_BYTES = 32 << 20,
+};
 
-typedef enum { FOR_FIT = 1, FOR_EVALUATE = 2, FOR_PREDICT = 4, FOR_CHECK = 8 } Purpose;
+typedef enum {
+    FOR_FIT = 1,
+    FOR_EVALUATE = 2,
+    FOR_PREDICT = 4,
+    FOR_CHECK = 8,
+    FOR_PUBLISH = 16,
+    FOR_PREDICT_JOB = 32,
+} Purpose;
 
 /* Every call's message is made of parts of a FitRequest, so that is what a request becomes. */
 typedef struct {

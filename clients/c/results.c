@@ -271,6 +271,7 @@ static Status fill_prediction(Arena *arena, const void *message, void *result) {
     const Fitd__V1__PredictResponse *from = message;
     fitd_prediction *to = result;
     to->class_names = NAMES_OF(from, class_names);
+    to->model_version = from->model_version;
     return take_tensors(arena, from->outputs, from->n_outputs, &to->outputs, &to->output_count);
 }
 

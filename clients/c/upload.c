@@ -276,8 +276,11 @@ Status files_check(const fitd_files *given, fitd_files *files, Fitd__V1__ReadOpt
     if (status) return status;
     if (!files->path == !files->contents || !files->contents != !files->content_count)
         return INVALID("set either path, or contents with content_count");
-    if (!!files->like_model_id + !!files->like_job_id + !!files->like_dataset_id > 1)
-        return INVALID("set only one of like_model_id, like_job_id and like_dataset_id");
+    if (!!files->like_model_id + !!files->like_job_id + !!files->like_dataset_id +
+            !!files->like_published >
+        1)
+        return INVALID(
+            "set only one of like_model_id, like_job_id, like_dataset_id and like_published");
     if (files->image_height != (int32_t)files->image_height ||
         files->image_width != (int32_t)files->image_width)
         return INVALID("the image size is out of range");
@@ -320,6 +323,9 @@ Status files_upload(fitd_client *client, const fitd_files *given, const Fitd__V1
     } else if (files.like_job_id) {
         model.source_case = FITD__V1__MODEL_SOURCE__SOURCE_JOB_ID;
         model.job_id = (char *)files.like_job_id;
+    } else if (files.like_published) {
+        model.source_case = FITD__V1__MODEL_SOURCE__SOURCE_PUBLISHED;
+        model.published = (char *)files.like_published;
     }
     if (like || model.source_case) {
         header.like_case = FITD__V1__DATASET_HEADER__LIKE_LIKE_MODEL;

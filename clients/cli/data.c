@@ -112,6 +112,7 @@ Status data_resolve(Session *session, const char *name, const char *y, DataUse u
     } else {
         files.like_model_id = session->request.model_id;
         files.like_job_id = session->request.model_job_id;
+        files.like_published = session->request.model_published;
     }
     files.progress = show_progress;
     files.context = &(Transfer){&session->terminal, seconds_now()};

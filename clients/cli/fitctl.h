@@ -39,6 +39,13 @@ MUST_CHECK Status command_download(Session *session);
 MUST_CHECK Status command_delete(Session *session);
 MUST_CHECK Status command_models(Session *session);
 MUST_CHECK Status command_datasets(Session *session);
+MUST_CHECK Status command_publish(Session *session);
+MUST_CHECK Status command_rollback(Session *session);
+MUST_CHECK Status command_unpublish(Session *session);
+MUST_CHECK Status command_published(Session *session);
+
+/* `fitctl download` of a job that has predicted. */
+MUST_CHECK Status download_predictions(Session *session, const char *job_id);
 
 /* `fitctl logs` without a job. */
 MUST_CHECK Status show_server_log(Session *session);
@@ -55,6 +62,10 @@ Text server_flag_text(const Session *session);
 /* Sets the model of the session's request from the first operand, and uploads it if it is a file.
  */
 MUST_CHECK Status model_resolve(Session *session);
+
+/* Whether a MODEL is a published name, with or without a version. A file of that name comes first.
+ */
+MUST_CHECK Status model_is_published(Session *session, const char *text, bool *is_published);
 
 /* Fails with a list of what the server cannot run in that model. `report` may be NULL. */
 MUST_CHECK Status model_check(Session *session, fitd_report **report);

@@ -15,7 +15,7 @@ const char *job_state_name(fitd_job_state state) {
 }
 
 const char *job_kind_name(fitd_job_kind kind) {
-    NAME_OF(kind, "fit", "evaluate");
+    NAME_OF(kind, "fit", "evaluate", "predict");
 }
 
 const char *level_name(fitd_log_level level) {

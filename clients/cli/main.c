@@ -43,8 +43,8 @@ static const Command commands[] = {
      "model.keras data.npz --epochs 5 -o trained.keras"},
     {"evaluate", "MODEL DATA", 2, 2, JOB | SCORING, command_evaluate,
      "Print a model's loss and metrics.", "trained.keras x.npy --y y.npy"},
-    {"predict", "MODEL DATA", 2, 2, READING | BATCHES | SCORING | WRITING, command_predict,
-     "Print a model's outputs, or save them as .npy or .npz with -o.",
+    {"predict", "MODEL DATA", 2, 2, READING | BATCHES | SCORING | WRITING | RUNNING,
+     command_predict, "Print a model's outputs, or save them as .npy or .npz with -o.",
      "trained.keras x.npy -o predictions.npy"},
     {"check", "MODEL", 1, 1, COMPILING, command_check,
      "List everything in a model that the server cannot run.", "model.keras"},
@@ -53,7 +53,15 @@ static const Command commands[] = {
     {"preview", "DATA", 1, 1, TARGETS | READING | PREVIEWING, command_preview,
      "Show the first rows of data, as the server reads them.", "table.csv --target label"},
     {"download", "ID", 1, 1, WRITING, command_download,
-     "Save a job's trained model, or a stored model.", "\"$job\" -o trained.keras"},
+     "Save a job's trained model or predictions, or a stored model.", "\"$job\" -o trained.keras"},
+    {"publish", "MODEL NAME", 2, 2, 0, command_publish,
+     "Serve a model as the next version of a name.", "trained.keras cats"},
+    {"rollback", "NAME[:VERSION]", 1, 1, 0, command_rollback,
+     "Serve that version of a name, or the one before the current one.", "cats"},
+    {"unpublish", "NAME[:VERSION]", 1, 1, 0, command_unpublish,
+     "Remove a version of a name, or the whole name.", "cats:1"},
+    {"published", "[NAME]", 0, 1, 0, command_published,
+     "List the published names, or the versions of one.", "cats"},
     {"jobs", "", 0, 0, LISTING, command_jobs, "List jobs, newest first.", "--limit 10"},
     {"models", "", 0, 0, LISTING, command_models, "List stored models, newest first.",
      "--limit 10"},
@@ -77,7 +85,8 @@ static const Command commands[] = {
 static const struct {
     const char *operand, *meaning;
 } operand_meanings[] = {
-    {"MODEL", "a .keras or JSON file, or the id of a stored model or of a finished fit"},
+    {"MODEL", "a .keras or JSON file, or the id of a stored model or of a finished fit,\n"
+              "or a published name like cats or cats:2"},
     {"DATA", "a .npz, .npy, IDX or CSV file, an image, a folder or zip of images,\n"
              "or the id of a stored dataset"},
 };

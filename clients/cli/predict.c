@@ -3,11 +3,14 @@
 #include <inttypes.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <zip.h>
 
 #include "clients/c/output_file.h"
 #include "clients/cli/data.h"
 #include "clients/cli/npy.h"
+
+enum { MAX_REQUEST_BYTES = 60 << 20 }; /* within the default limit of a message */
 
 typedef struct {
     fitd_tensor tensor;
@@ -85,16 +88,18 @@ static bool receive(void *context, const fitd_chunk *chunk) {
 /* Ends a row's line, with its class and its file after a # if it has either. */
 static Status print_note(Gathering *g, const Output *output, int64_t row, const char *class_name) {
     Session *session = g->session;
-    if (!g->paths ||
-        (g->paths->paths.count && row - g->paths_from == (int64_t)g->paths->paths.count) ||
-        row < g->paths_from) {
+    if (session->request.dataset_id &&
+        (!g->paths ||
+         (g->paths->paths.count && row - g->paths_from == (int64_t)g->paths->paths.count) ||
+         row < g->paths_from)) {
         fitd_free(g->paths);
         g->paths_from = row;
         Status status = checked(fitd_preview_dataset(session->client, session->request.dataset_id,
                                                      row, INT32_MAX, FITD_PATHS_ONLY, &g->paths));
         if (status) return status;
     }
-    const char *path = g->paths->paths.count ? g->paths->paths.items[row - g->paths_from] : "";
+    const char *path =
+        g->paths && g->paths->paths.count ? g->paths->paths.items[row - g->paths_from] : "";
     terminal_line(&session->terminal, stdout, "%s%s%s%s", *class_name || *path ? "  # " : "",
                   class_name, *class_name && *path ? "  " : "", path);
     if (!session->json) return OK;
@@ -195,23 +200,22 @@ done:
     return status;
 }
 
-Status command_predict(Session *session) {
-    Status status = OK;
-    fitd_dataset *data = NULL;
-    Gathering gathering = {.session = session, .values = json_array()};
+static Status check_output(const Session *session) {
     const char *path = session->output;
     if (path && !ends_with(path, ".npy") && !ends_with(path, ".npz"))
-        TRY(INVALID("the output's name must end in .npy or .npz"));
-    TRY(output_check(session));
-    TRY(data_check(session->operands[1], NULL));
-    TRY(model_resolve(session));
-    TRY(data_resolve(session, session->operands[1], NULL, FOR_PREDICTING, NULL, &data));
-    if (path && ends_with(path, ".npy")) TRY(output_file_open(&gathering.npy, path));
+        return INVALID("the output's name must end in .npy or .npz");
+    return output_check(session);
+}
 
-    session->request.dataset_id = data->id;
-    gathering.began = seconds_now();
-    status =
-        checked(fitd_stream_predictions(session->client, &session->request, receive, &gathering));
+/* From a job, or with a NULL `job_id` for the session's request. */
+static Status gather(Session *session, const char *job_id) {
+    Status status = OK;
+    Gathering gathering = {.session = session, .values = json_array(), .began = seconds_now()};
+    const char *path = session->output;
+    if (path && ends_with(path, ".npy")) TRY(output_file_open(&gathering.npy, path));
+    status = checked(
+        job_id ? fitd_download_predictions(session->client, job_id, receive, &gathering)
+               : fitd_stream_predictions(session->client, &session->request, receive, &gathering));
     terminal_clear_bar(&session->terminal);
     if (gathering.failure) {
         status_free(status);
@@ -226,6 +230,63 @@ done:
     output_file_close(&gathering.npy);
     json_decref(gathering.values);
     fitd_free(gathering.paths);
+    return status;
+}
+
+Status download_predictions(Session *session, const char *job_id) {
+    Status status = check_output(session);
+    return status ? status : gather(session, job_id);
+}
+
+/* For a role that may not upload. False if the file cannot go in the request either. */
+static bool put_in_request(Session *session, const char *path) {
+    struct stat about;
+    if (stat(path, &about) != 0 || !S_ISREG(about.st_mode) || about.st_size > MAX_REQUEST_BYTES)
+        return false;
+    const size_t size = (size_t)about.st_size;
+    void *bytes = arena_alloc(&session->arena, 1, size);
+    FILE *file = fopen(path, "rbe");
+    const bool whole = bytes && file && fread(bytes, 1, size, file) == size;
+    if (file) fclose(file);
+    fitd_files *files = &session->files;
+    files->size = sizeof *files;
+    files->contents = arena_copy(&session->arena, &(fitd_bytes){bytes, size}, sizeof(fitd_bytes));
+    files->content_count = 1;
+    if (!files->subset) files->subset = "test";
+    session->request.files = files;
+    return whole && files->contents;
+}
+
+static Status submit(Session *session) {
+    fitd_job *job = NULL;
+    Status status =
+        checked(fitd_submit_job(session->client, FITD_JOB_PREDICT, &session->request, &job));
+    if (status) return status;
+    terminal_line(&session->terminal, stdout, "%s", job->id);
+    terminal_json(&session->terminal, json_of_job(job));
+    fitd_free(job);
+    return OK;
+}
+
+Status command_predict(Session *session) {
+    Status status = OK;
+    const char *name = session->operands[1];
+    fitd_dataset *data = NULL;
+    if (session->detach && session->output)
+        TRY(INVALID(
+            "with --detach there is nothing to save yet; `fitctl download` does that later"));
+    TRY(check_output(session));
+    TRY(data_check(name, NULL));
+    TRY(model_resolve(session));
+    status = data_resolve(session, name, NULL, FOR_PREDICTING, NULL, &data);
+    if (status_code(status) == STATUS_PERMISSION_DENIED && put_in_request(session, name)) {
+        status_free(status);
+    } else {
+        TRY(status);
+        session->request.dataset_id = data->id;
+    }
+    TRY(session->detach ? submit(session) : gather(session, NULL));
+done:
     fitd_free(data);
     return status;
 }

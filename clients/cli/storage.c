@@ -52,13 +52,21 @@ static Status upload_model(Session *session, const char *path, uint32_t flags, c
 Status model_resolve(Session *session) {
     Status status = OK;
     const char *name = session->operands[0];
+    bool is_published = false;
+    TRY(model_is_published(session, name, &is_published));
+    if (is_published) session->request.model_published = name;
+    if (is_published) return OK;
     if (names_file(name))
         return upload_model(session, name, FITD_TEMPORARY, &session->request.model_id);
     Kind kind;
-    TRY(identify(session, name, &kind));
+    status = identify(session, name, &kind);
+    if (status_code(status) == STATUS_PERMISSION_DENIED)
+        status = status_context(status, "\"%s\" is not a published name", name);
+    TRY(status);
     if (kind == KIND_DATASET) TRY(INVALID("%s is a dataset, and MODEL comes first", name));
     if (kind == KIND_NONE)
-        TRY(status_new(STATUS_NOT_FOUND, "there is no file, model or job named \"%s\"", name));
+        TRY(status_new(STATUS_NOT_FOUND,
+                       "there is no file, model, job or published model named \"%s\"", name));
     *(kind == KIND_JOB ? &session->request.model_job_id : &session->request.model_id) = name;
 done:
     return status;
@@ -81,7 +89,8 @@ Status model_check(Session *session, fitd_report **kept) {
     const fitd_request *all = &session->request;
     fitd_request request =
         FITD_REQUEST(.model_id = all->model_id, .model_job_id = all->model_job_id,
-                     .optimizer = all->optimizer, .loss = all->loss, .metrics = all->metrics);
+                     .model_published = all->model_published, .optimizer = all->optimizer,
+                     .loss = all->loss, .metrics = all->metrics);
     fitd_report *report = NULL;
     TRY(checked(fitd_check_model(session->client, &request, &report)));
     if (kept) terminal_json(&session->terminal, json_of_report(report));
@@ -182,6 +191,10 @@ Status command_download(Session *session) {
     if (kind != KIND_JOB && kind != KIND_MODEL)
         TRY(status_new(STATUS_NOT_FOUND, "there is no job or model \"%s\"", id));
     if (kind == KIND_JOB) TRY(checked(fitd_get_job(session->client, id, &job)));
+    if (job && job->kind == FITD_JOB_PREDICT) {
+        status = download_predictions(session, id);
+        goto done;
+    }
     if (job && !*job->result_model_id)
         TRY(status_new(STATUS_FAILED_PRECONDITION, "job %s has no trained model%s", id,
                        job->finished ? "" : " yet"));

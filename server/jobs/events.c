@@ -253,7 +253,9 @@ Status run_record_end(Run *run, Status outcome, Draft *result) {
         error.code = (int32_t)status_code(outcome);
         TRY(allocated(error.message = utf8_clean(status_message(outcome), TEXT_LIMIT, &arena)));
     }
-    if (result) {
+    if (info->kind == FITD__V1__JOB_KIND__JOB_KIND_PREDICT) {
+        change.predictions = result;
+    } else if (result) {
         info->result_model_id = result->digest.text;
         TRY(run_add_model(run, result, "result", &arena, &change));
     }

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/random.h>
 
+#include "server/jobs/predictions.h"
 #include "server/jobs/run.h"
 #include "server/rpc/message.h"
 
@@ -121,6 +122,8 @@ static void close_run(void *context, Status outcome) {
     }
     if (status_code(outcome) == STATUS_UNAVAILABLE) run_suspend(run);
     if (!outcome && run->recipe.options.use == USE_FIT) outcome = run_export(run, &result);
+    if (!outcome && run->recipe.options.use == USE_PREDICT)
+        outcome = predictions_draft(run->job, store_files(run->jobs->options.store), &result);
     if (status_code(outcome) == STATUS_CANCELLED) latest = run_export_cancelled(run);
     reserve_clear(&run->reserve);
     job_destroy(run->job);
@@ -243,15 +246,23 @@ done:
     return status;
 }
 
+static const struct {
+    Fitd__V1__JobKind kind;
+    const char *verb;
+} kinds[] = {
+    [USE_PREDICT] = {FITD__V1__JOB_KIND__JOB_KIND_PREDICT, "predict with"},
+    [USE_EVALUATE] = {FITD__V1__JOB_KIND__JOB_KIND_EVALUATE, "evaluate"},
+    [USE_FIT] = {FITD__V1__JOB_KIND__JOB_KIND_FIT, "fit"},
+};
+
 Status jobs_submit(Jobs *jobs, const char *owner, const Recipe *recipe, Arena *arena,
                    Fitd__V1__Job **job, Journal **journal) {
     Status status = OK;
     Run *run = NULL;
     uint64_t id = 0;
-    bool is_fit = recipe->options.use == USE_FIT;
     Google__Protobuf__Timestamp now = timestamp_now();
     Fitd__V1__Job info = FITD__V1__JOB__INIT;
-    info.kind = is_fit ? FITD__V1__JOB_KIND__JOB_KIND_FIT : FITD__V1__JOB_KIND__JOB_KIND_EVALUATE;
+    info.kind = kinds[recipe->options.use].kind;
     info.state = FITD__V1__JOB_STATE__JOB_STATE_QUEUED;
     if (recipe->request_id) info.request_id = (char *)recipe->request_id;
     info.priority = recipe->priority;
@@ -268,7 +279,7 @@ Status jobs_submit(Jobs *jobs, const char *owner, const Recipe *recipe, Arena *a
     TRY(check_room(jobs, 0)); /* others may have come during the validation */
     TRY(store_new_job(run, *recipe, &info, arena));
     log_printf(jobs->options.logger, LOG_INFO, "job %s: queued to %s \"%s\"", info.id,
-               is_fit ? "fit" : "evaluate", info.model_name);
+               kinds[recipe->options.use].verb, info.model_name);
     *journal = journal_retain(run->journal);
     queue_run(run);
     return OK;

@@ -29,7 +29,7 @@ MUST_CHECK Status jobs_restart(Jobs *jobs);
 void jobs_stop(Jobs *jobs);
 void jobs_destroy(Jobs *jobs);
 
-/* Checks a fit or an evaluation as far as is possible without computing, stores it with all that
+/* Checks a job as far as is possible without computing, stores it with all that
  * came in the request, and queues it. The caller gets a reference to its journal. */
 MUST_CHECK Status jobs_submit(Jobs *jobs, const char *owner, const Recipe *recipe, Arena *arena,
                               Fitd__V1__Job **job, Journal **journal);

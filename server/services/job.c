@@ -122,6 +122,16 @@ done:
     return status;
 }
 
+static Status make_prediction(RpcCall *call, const Fitd__V1__PredictJobRequest *request,
+                              Fitd__V1__Job **job, Journal **journal) {
+    Recipe recipe = {
+        .options = {.use = USE_PREDICT, .batch_size = request->batch_size, .steps = request->steps},
+        .request_id = request->request_id};
+    Status status = request_model(call, request->model, NULL, &recipe);
+    if (!status) status = request_data(call, "data", request->data, &recipe, DATA_MAIN);
+    return status ? status : submit(call, &recipe, request->execution, job, journal);
+}
+
 /* Leaves `job` NULL if no earlier request had the id. */
 static Status find_earlier(RpcCall *call, const char *request_id, Fitd__V1__JobKind kind,
                            Fitd__V1__Job **job, Journal **journal) {
@@ -169,13 +179,24 @@ static Status submit_evaluation(RpcCall *call, const Fitd__V1__EvaluateRequest *
     return unless_overtaken(status, call, request->request_id, kind, job, journal);
 }
 
+static Status submit_prediction(RpcCall *call, const Fitd__V1__PredictJobRequest *request,
+                                Fitd__V1__Job **job, Journal **journal) {
+    const Fitd__V1__JobKind kind = FITD__V1__JOB_KIND__JOB_KIND_PREDICT;
+    Status status = find_earlier(call, request->request_id, kind, job, journal);
+    if (status || *job) return status;
+    status = make_prediction(call, request, job, journal);
+    return unless_overtaken(status, call, request->request_id, kind, job, journal);
+}
+
 static Status submit_job(RpcCall *call, const void *message) {
     const Fitd__V1__SubmitJobRequest *request = message;
     Fitd__V1__SubmitJobResponse response = FITD__V1__SUBMIT_JOB_RESPONSE__INIT;
     Journal *journal = NULL;
-    if (!request->job_case) return INVALID("the job is missing: set fit or evaluate");
+    if (!request->job_case) return INVALID("the job is missing: set fit, evaluate or predict");
     Status status = request->job_case == FITD__V1__SUBMIT_JOB_REQUEST__JOB_FIT
                         ? submit_fit(call, request->fit, &response.job, &journal)
+                    : request->job_case == FITD__V1__SUBMIT_JOB_REQUEST__JOB_PREDICT
+                        ? submit_prediction(call, request->predict, &response.job, &journal)
                         : submit_evaluation(call, request->evaluate, &response.job, &journal);
     journal_release(journal);
     return status ? status : rpc_send(call, &response.base);

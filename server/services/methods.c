@@ -49,6 +49,7 @@ const RpcMethod services_methods[] = {
 
     FITD(PredictionService, Predict, RPC_UNARY, PREDICT, predict),
     FITD(PredictionService, StreamPredictions, RPC_BOTH_STREAM, PREDICT, stream_predictions),
+    FITD(PredictionService, DownloadPredictions, RPC_SERVER_STREAMS, TRAIN, download_predictions),
 
     FITD(ServingService, PublishModel, RPC_UNARY, TRAIN, publish_model),
     FITD(ServingService, RollBackModel, RPC_UNARY, TRAIN, roll_back_model),

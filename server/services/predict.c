@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "common/checked.h"
+#include "server/jobs/predictions.h"
 #include "server/services/prediction.h"
 #include "server/services/requests.h"
 #include "server/services/tensors.h"
@@ -17,11 +18,13 @@ typedef struct {
     int64_t earlier_rows;
     int output; /* how far the answer to a request has come */
     int64_t offset;
+    PredictionsFile *file; /* of a download */
 } PredictCall;
 
 static void release_call(RpcCall *call) {
     PredictCall *state = rpc_state(call);
     prediction_release(state->prediction);
+    predictions_file_close(state->file);
     arena_clear(&state->arena);
 }
 
@@ -88,6 +91,7 @@ static bool predict_is_quick(const void *message) {
 
 /* Streams */
 
+/* On the wire this is also a DownloadPredictionsResponse. */
 static Status send_chunk(RpcCall *call, Columns outputs, OutputNames names, bool *last) {
     Status status = OK;
     PredictCall *state = rpc_state(call);
@@ -163,6 +167,33 @@ static bool stream_is_quick(const void *message) {
     return needs_no_disk(request->model, request->data, request->steps);
 }
 
+static Status send_stored_chunk(RpcCall *call) {
+    const PredictionsFile *file = ((const PredictCall *)rpc_state(call))->file;
+    bool last = false;
+    Status status = send_chunk(call, file->outputs, file->names, &last);
+    if (last) rpc_finish(call);
+    return status;
+}
+
+static Status download_predictions(RpcCall *call, const void *message) {
+    Status status = OK;
+    const Fitd__V1__DownloadPredictionsRequest *request = message;
+    PredictCall *state = rpc_state(call);
+    Store *store = services_of(call)->store;
+    Fitd__V1__Job *job = NULL;
+    const char *file = NULL;
+    TRY(request_get(call, TABLE_JOBS, request->job_id, (void *)&job));
+    TRY(store_job_predictions(store, job->id, rpc_scratch(call), &file));
+    if (!file)
+        TRY(status_new(STATUS_FAILED_PRECONDITION,
+                       "job %s has no predictions: it is not a prediction that has succeeded",
+                       job->id));
+    TRY(predictions_file_open(files_path(store_files(store), file).text, &state->file));
+    TRY(send_stored_chunk(call));
+done:
+    return status;
+}
+
 const RpcHandler rpc_predict = {
     .receive = predict,
     .is_quick = predict_is_quick,
@@ -174,6 +205,12 @@ const RpcHandler rpc_stream_predictions = {
     .receive = stream_predictions,
     .is_quick = stream_is_quick,
     .resume = answer_request,
+    .release = release_call,
+    .state_bytes = sizeof(PredictCall),
+};
+const RpcHandler rpc_download_predictions = {
+    .receive = download_predictions,
+    .resume = send_stored_chunk,
     .release = release_call,
     .state_bytes = sizeof(PredictCall),
 };

@@ -179,7 +179,10 @@ static void close_task(void *context, Status outcome) {
 static void hand_on(Resident *r) {
     static const PoolTask task = {.open = open_task, .advance = advance_task, .close = close_task};
     while (take_arrivals(r, true)) {
-        const PoolRequest request = {.task = &task, .context = resident_retain(r), .urgent = true};
+        const PoolRequest request = {.task = &task,
+                                     .context = resident_retain(r),
+                                     .urgent = true,
+                                     .device = r->predictor ? r->site.device : NULL};
         uint64_t ticket;
         Status status = pool_submit(r->options->pool, &request, &ticket);
         if (!status) return;

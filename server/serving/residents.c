@@ -88,11 +88,8 @@ static Entry account(Residents *all, Resident *resident, const Site *site, int64
 }
 
 static bool hold_in_pool(const Residents *all, const Device *device, int64_t bytes) {
-    const PoolStats stats = pool_stats(all->options.pool);
-    if (device->is_host && bytes > 0 && bytes > stats.memory_limit - stats.memory_used)
-        return false;
-    pool_hold(all->options.pool, device, device->is_host ? bytes : 0, device->is_host ? 0 : bytes);
-    return true;
+    return pool_hold(all->options.pool, device, device->is_host ? bytes : 0,
+                     device->is_host ? 0 : bytes);
 }
 
 static bool hold(void *context, Resident *resident, const Site *site, int64_t bytes) {

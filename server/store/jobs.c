@@ -77,6 +77,11 @@ Status store_job_change(Store *store, const JobChange *change) {
         TRY(db_add(store, TABLE_MODELS, change->owner, change->model, change->model_info, 0));
         TRY(db_hold(store, event->job_id, change->owner, change->model->digest.text, change->role));
     }
+    if (change->predictions) {
+        TRY(db_install(store, change->predictions));
+        TRY(db_hold(store, event->job_id, change->owner, change->predictions->digest.text,
+                    "predictions"));
+    }
     if (finished) TRY(end_job(store, event->job_id));
     if (finished || change->overwrites) TRY(db_expire(store));
 done:
@@ -108,6 +113,16 @@ Status store_job_description(Store *store, const char *id, Arena *arena, const c
     Status status = sql_query(store, "SELECT description FROM jobs WHERE id = ?", VALUES(TEXT(id)),
                               sql_read_cell, &cell);
     *description = cell.value ? cell.value : "";
+    return db_unlock(store, status);
+}
+
+Status store_job_predictions(Store *store, const char *id, Arena *arena, const char **file) {
+    Cell cell = {arena, NULL, NULL};
+    db_lock(store);
+    Status status =
+        sql_query(store, "SELECT file FROM holds WHERE holder = ? AND role = 'predictions'",
+                  VALUES(TEXT(id)), sql_read_cell, &cell);
+    *file = cell.value;
     return db_unlock(store, status);
 }
 

@@ -41,7 +41,8 @@ static const char *const migrations[] = {
     "  event BLOB NOT NULL, PRIMARY KEY (job, sequence)) WITHOUT ROWID;"
     /* What keeps a file, and the owner's model or dataset of that id. A job holds a 'stored' input
      * and the model of a 'call' until it ends, and its 'inline' inputs, checkpoints and 'result'
-     * until it is deleted. A version of a name holds the model that is 'published'. */
+     * or 'predictions' until it is deleted. A version of a name holds the model that is
+     * 'published'. */
     "CREATE TABLE holds (holder TEXT NOT NULL, file TEXT NOT NULL, role TEXT NOT NULL,"
     "  owner TEXT NOT NULL, PRIMARY KEY (holder, file, role)) WITHOUT ROWID;"
     "CREATE INDEX holds_by_file ON holds (file);"

@@ -83,6 +83,7 @@ typedef struct {
     const Fitd__V1__Model *model_info;
     const char *role; /* "result", "call" until the job ends, or any other word for a checkpoint */
     bool overwrites;  /* the job lets go of what it held in that role */
+    Draft *predictions; /* sealed; the job holds them until it is deleted */
 } JobChange;
 
 /* Fails if the owner has a job with the same `request_id`. */
@@ -100,6 +101,9 @@ MUST_CHECK Status store_job_pause(Store *store, const char *owner, const char *i
 
 MUST_CHECK Status store_job_description(Store *store, const char *id, Arena *arena,
                                         const char **description);
+/* The file of a job's predictions, or NULL. */
+MUST_CHECK Status store_job_predictions(Store *store, const char *id, Arena *arena,
+                                        const char **file);
 /* The job's first event after a sequence number, or NULL. */
 MUST_CHECK Status store_job_event(Store *store, const char *id, int64_t after, Arena *arena,
                                   Fitd__V1__Event **event);

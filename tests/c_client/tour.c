@@ -298,6 +298,95 @@ static void reads_files_on_the_server(void **state) {
     fails(fitd_predict(client, &request, &prediction), FITD_INVALID_ARGUMENT, "JSON");
 }
 
+typedef struct {
+    const float *x;
+    float factor;
+    int64_t rows, seen;
+} Checking;
+
+static bool check_chunk(void *context, const fitd_chunk *chunk) {
+    Checking *c = context;
+    assert_int_equal(chunk->outputs[0].shape[0], c->rows);
+    assert_int_equal(chunk->offset, c->seen * (int64_t)sizeof(float));
+    for (size_t at = 0; at < chunk->size; at += sizeof(float), c->seen++) {
+        float y;
+        memcpy(&y, (const char *)chunk->bytes + at, sizeof y);
+        if (fabsf(y - c->factor * c->x[c->seen] - 1) > 0.05f) fail_msg("%g is off the line", y);
+    }
+    return true;
+}
+
+static void wait_for(fitd_client *client, const char *job_id) {
+    fitd_events *events = NULL;
+    const fitd_event *event = NULL;
+    ok(fitd_watch_job(client, job_id, 0, &events));
+    do ok(fitd_events_next(events, &event));
+    while (event);
+    fitd_events_destroy(events);
+}
+
+static void publishes_and_serves(void **state) {
+    enum { SLICED_ROWS = 2500000 };
+    World *world = *state;
+    fitd_client *client = world->client;
+    fitd_job *fit = NULL, *job = NULL;
+    fitd_published_model *model = NULL;
+    fitd_request request = training(world, 40);
+    ok(fitd_submit_job(client, FITD_JOB_FIT, &request, &fit));
+    wait_for(client, fit->id);
+    request = FITD_REQUEST(.model_job_id = fit->id);
+    for (int version = 1; version <= 2; version++) {
+        ok(fitd_publish_model(client, &request, "line", &model));
+        assert_int_equal(model->current_version, version);
+        assert_string_equal(model->versions[0]->job_id, fit->id);
+        fitd_free(model);
+    }
+    request.batch_size = 1;
+    fails(fitd_publish_model(client, &request, "line", &model), FITD_INVALID_ARGUMENT,
+          "batch_size");
+    ok(fitd_roll_back_model(client, "line", 0, &model));
+    fitd_free(model);
+    ok(fitd_unpublish_model(client, "line", 2));
+    fitd_published_model_list *list = NULL;
+    ok(fitd_list_published_models(client, 0, &list));
+    assert_true(list->count == 1 && list->items[0]->version_count == 1);
+    assert_int_equal(list->items[0]->versions[0]->inputs[0].shape[0], -1);
+    fitd_free(list);
+
+    float *x = malloc(SLICED_ROWS * sizeof *x);
+    assert_non_null(x);
+    for (int i = 0; i < SLICED_ROWS; i++) x[i] = world->x[i % MANY_ROWS];
+    fitd_tensor tensor = {.rank = 2, .shape = {3, 1}, .data = x};
+    const fitd_data data = FITD_DATA(.x = &tensor, .x_count = 1);
+    fitd_prediction *prediction = NULL;
+    request = FITD_REQUEST(.model_published = "line", .data = &data, .batch_size = 4096);
+    ok(fitd_predict(client, &request, &prediction));
+    assert_int_equal(prediction->model_version, 1);
+    fitd_free(prediction);
+
+    Checking checking = {x, 2, 3, 0};
+    ok(fitd_submit_job(client, FITD_JOB_PREDICT, &request, &job));
+    wait_for(client, job->id);
+    ok(fitd_download_predictions(client, job->id, check_chunk, &checking));
+    assert_int_equal(checking.seen, 3);
+
+    fitd_dataset_list *before = NULL, *after = NULL;
+    ok(fitd_list_datasets(client, 0, &before));
+    checking = (Checking){x, 2, tensor.shape[0] = SLICED_ROWS, 0};
+    ok(fitd_stream_predictions(client, &request, check_chunk, &checking));
+    assert_int_equal(checking.seen, SLICED_ROWS);
+    ok(fitd_list_datasets(client, 0, &after));
+    assert_int_equal(after->count, before->count);
+
+    ok(fitd_unpublish_model(client, "line", 0));
+    fails(fitd_get_published_model(client, "line", &model), FITD_NOT_FOUND, "line");
+    fitd_free(before);
+    fitd_free(after);
+    fitd_free(job);
+    fitd_free(fit);
+    free(x);
+}
+
 static int create_world(void **state) {
     World *world = *state = calloc(1, sizeof *world);
     for (int i = 0; i < MANY_ROWS; i++) {
@@ -321,6 +410,7 @@ int main(void) {
         cmocka_unit_test(a_job_outlives_its_watchers),
         cmocka_unit_test(ignores_no_field),
         cmocka_unit_test(reads_files_on_the_server),
+        cmocka_unit_test(publishes_and_serves),
     };
     return cmocka_run_group_tests(tests, create_world, destroy_world);
 }

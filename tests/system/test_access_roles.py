@@ -40,6 +40,7 @@ LEAST = {
     "fitd.v1.ModelService/GetModel": "train",
     "fitd.v1.ModelService/ListModels": "train",
     "fitd.v1.ModelService/UploadModel": "train",
+    "fitd.v1.PredictionService/DownloadPredictions": "train",
     "fitd.v1.PredictionService/Predict": "predict",
     "fitd.v1.PredictionService/StreamPredictions": "predict",
     "fitd.v1.ServerService/GetStatus": "admin",

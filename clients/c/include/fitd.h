@@ -163,6 +163,7 @@ typedef struct {
     /* Called as the bytes of an upload are sent. */
     void (*progress)(void *context, int64_t sent, int64_t total);
     void *context;
+    const char *like_published; /* one more of the `like` fields */
 } fitd_files;
 
 #define FITD_FILES(...) ((fitd_files){.size = sizeof(fitd_files), __VA_ARGS__})
@@ -276,11 +277,11 @@ typedef struct {
 
 #define FITD_AUTO_PROCESSES (-1)
 
-/* What to fit, evaluate, predict or check. Setting a field that the call has no use for is an
- * error. api/fitd/v1 gives each field's meaning and default. */
+/* What to fit, evaluate, predict, check or publish. Setting a field that the call has no use for is
+ * an error. api/fitd/v1 gives each field's meaning and default. */
 typedef struct {
     size_t size;
-    /* One of these four. */
+    /* One of these four, or `model_published`. */
     const char *model_path; /* a .keras or JSON file on this machine */
     const char *model_json;
     const char *model_id;
@@ -330,6 +331,7 @@ typedef struct {
     const fitd_files *files;
     /* For a job: while there is one with this id, no new one is made. By default a random one. */
     const char *request_id;
+    const char *model_published; /* a published name, like "cats" or "cats:2" */
 } fitd_request;
 
 #define FITD_REQUEST(...) ((fitd_request){.size = sizeof(fitd_request), __VA_ARGS__})
@@ -355,7 +357,7 @@ FITD_CALL fitd_error *fitd_check_model(fitd_client *client, const fitd_request *
 
 /* Jobs */
 
-typedef enum { FITD_JOB_FIT = 1, FITD_JOB_EVALUATE = 2 } fitd_job_kind;
+typedef enum { FITD_JOB_FIT = 1, FITD_JOB_EVALUATE = 2, FITD_JOB_PREDICT = 3 } fitd_job_kind;
 
 typedef enum {
     FITD_JOB_QUEUED = 1,
@@ -519,6 +521,7 @@ typedef struct {
     const fitd_tensor *outputs;
     size_t output_count;
     fitd_names class_names; /* by their numbers, if the model knows them */
+    int64_t model_version;  /* that answered, for `model_published` */
 } fitd_prediction;
 
 /* For a result that fits in the server's message limit. */
@@ -533,13 +536,58 @@ typedef struct {
     int64_t offset; /* in bytes, within that output */
     const void *bytes;
     size_t size;
-    fitd_names class_names; /* as in fitd_prediction */
+    /* As in fitd_prediction. */
+    fitd_names class_names;
+    int64_t model_version;
 } fitd_chunk;
 
-/* For a result of any size. `receive` gets each chunk, and returns false to cancel the call. */
+/* For data and a result of any size. `receive` gets each chunk, and returns false to cancel the
+ * call. */
 FITD_CALL fitd_error *fitd_stream_predictions(fitd_client *client, const fitd_request *request,
                                               bool (*receive)(void *context, const fitd_chunk *),
                                               void *context);
+/* The same for the result of a FITD_JOB_PREDICT that has succeeded. */
+FITD_CALL fitd_error *fitd_download_predictions(fitd_client *client, const char *job_id,
+                                                bool (*receive)(void *context, const fitd_chunk *),
+                                                void *context);
+
+/* Published models. api/fitd/v1/serving.proto gives each field's meaning. */
+
+typedef struct {
+    int64_t version;
+    const char *model_id, *job_id;
+    double create_time;
+    const fitd_tensor *inputs;
+    size_t input_count;
+    const fitd_tensor *outputs;
+    size_t output_count;
+    bool mixes_rows;
+} fitd_model_version;
+
+typedef struct {
+    const char *name;
+    int64_t current_version;
+    const fitd_model_version **versions; /* newest first */
+    size_t version_count;
+} fitd_published_model;
+
+typedef struct {
+    const fitd_published_model **items; /* in the order of their names */
+    size_t count;
+} fitd_published_model_list;
+
+/* Makes the request's model the current version of the name, once it has been loaded and run. */
+FITD_CALL fitd_error *fitd_publish_model(fitd_client *client, const fitd_request *request,
+                                         const char *name, fitd_published_model **model);
+/* With version 0, to the one before the current one. */
+FITD_CALL fitd_error *fitd_roll_back_model(fitd_client *client, const char *name, int64_t version,
+                                           fitd_published_model **model);
+FITD_CALL fitd_error *fitd_get_published_model(fitd_client *client, const char *name,
+                                               fitd_published_model **model);
+FITD_CALL fitd_error *fitd_list_published_models(fitd_client *client, size_t limit,
+                                                 fitd_published_model_list **list);
+/* With version 0, the whole name. */
+FITD_CALL fitd_error *fitd_unpublish_model(fitd_client *client, const char *name, int64_t version);
 
 #ifdef __cplusplus
 }

@@ -220,6 +220,31 @@ class Client:
         end(0, {"outputs": result})
         return result
 
+    def submit_predict(
+        self,
+        model: Any,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Verbose = "auto",
+        **options: Unpack[_options.PredictJobOptions],
+    ) -> Job:
+        """`predict` as a job, whose `predictions` stay on the server until it is deleted."""
+        _options.check_names(options, _options.PredictJobOptions)
+        Progress(verbose)
+        steps = whole_number("steps", options.get("steps"))
+        data = data_from(self._connection, x, steps=("steps", steps), inputs_only=True)
+        request = job_pb2.PredictJobRequest(
+            request_id=_options.request_id(options),
+            steps=steps,
+            batch_size=data.batch_size_for("batch_size", whole_number("batch_size", batch_size)),
+            execution=_options.execution_options(model, options),
+        )
+        purpose = Purpose(testing=True, inputs_only=True)
+        sent = self._send_model(model, data, purpose)
+        request.model.CopyFrom(sent.source)
+        request.data.CopyFrom(data.send(replace(purpose, model=sent.source)))
+        return self._submit(job_pb2.SubmitJobRequest(predict=request), None, verbose)
+
     def publish(self, model: Any, name: str) -> int:
         """Makes the model the current version of `name`, and gives that version's number.
 

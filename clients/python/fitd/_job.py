@@ -17,14 +17,14 @@ from typing import IO, Any, Literal
 
 import grpc
 
-from fitd import _keras
+from fitd import _keras, _predictions
 from fitd._callbacks import Callbacks
 from fitd._download import download_model, replacing
 from fitd._logs import logs_of
 from fitd._progress import Progress, Verbose
 from fitd._rpc import Connection, Error, Patience, status_code
 from fitd._tensorboard import LogDirectory
-from fitd.v1 import job_pb2
+from fitd.v1 import job_pb2, predict_pb2
 
 _FINAL_STATES = ("succeeded", "failed", "cancelled")
 _log = logging.getLogger("fitd")
@@ -85,7 +85,7 @@ def _event(message: job_pb2.Event) -> Event | None:
 
 
 class Job:
-    """A fit or an evaluation. It goes on whether or not this object, or this process, does."""
+    """A fit, an evaluation or a prediction. It goes on whether or not this process does."""
 
     def __init__(
         self,
@@ -215,7 +215,7 @@ class Job:
                 if event.epoch is None or event.kind in ("checkpoint", "call"):
                     continue
                 fitting = self.kind == "fit"
-                title = f"Epoch {event.epoch + 1}/{event.epochs}" if fitting else "Evaluate"
+                title = f"Epoch {event.epoch + 1}/{event.epochs}" if fitting else self.kind.title()
                 steps, seconds = event.batches or 0, event.seconds or 0.0
                 if event.batch is not None:
                     progress.update(title, event.batch + 1, steps, seconds, event.logs)
@@ -276,6 +276,14 @@ class Job:
         """Deletes a finished job from the server, with its events and its result."""
         request, jobs = job_pb2.DeleteJobRequest(job_id=self.id), self._connection.jobs
         self._connection.once(lambda: jobs.DeleteJob(request), grpc.StatusCode.NOT_FOUND)
+
+    def predictions(self, *, return_labels: bool = False) -> Any:
+        """Waits for a job of `submit_predict`, and gives what `predict` would."""
+        self.wait()
+        request = predict_pb2.DownloadPredictionsRequest(job_id=self.id)
+        stream = self._connection.predictions.DownloadPredictions(request)
+        result = _predictions.from_stream(self._connection, stream, Progress(self._verbose))
+        return result.labels() if return_labels else result.nested()
 
     def download(self, path: str | os.PathLike[str], model_id: str | None = None) -> Path:
         """Saves the trained model, or a checkpoint event's, as a `.keras` file.

@@ -22,7 +22,7 @@ class CompileOptions(TypedDict, total=False):
     metrics: Sequence[Any] | None
 
 
-class RunOptions(CompileOptions, total=False):
+class ExecutionOptions(TypedDict, total=False):
     seed: int | None
     steps_per_execution: int | None
     unrolled_steps_per_execution: int | None
@@ -31,6 +31,14 @@ class RunOptions(CompileOptions, total=False):
     priority: int | None
     request_id: str | None
     num_processes: int | Literal["auto"] | None
+
+
+class RunOptions(CompileOptions, ExecutionOptions, total=False):
+    pass
+
+
+class PredictJobOptions(ExecutionOptions, total=False):
+    steps: int | None
 
 
 class PredictOptions(TypedDict, total=False):
