@@ -48,13 +48,24 @@ static bool hold(const Predictor *p, int64_t bytes) {
     return p->options.hold(p->options.context, bytes);
 }
 
-static void drop_oldest_bucket(Predictor *p) {
+static void drop_bucket(Predictor *p, int place) {
     pthread_mutex_lock(&p->lock);
-    Bucket *bucket = p->buckets[--p->bucket_count];
+    Bucket *bucket = p->buckets[place];
+    p->bucket_count--;
+    for (int i = place; i < p->bucket_count; i++) p->buckets[i] = p->buckets[i + 1];
     pthread_mutex_unlock(&p->lock);
     const int64_t bytes = bucket->bytes;
     bucket_destroy(bucket);
     hold(p, -bytes);
+}
+
+bool predictor_shed(Predictor *p) {
+    if (p->bucket_count <= 1) return false;
+    int largest = 0;
+    for (int i = 1; i < p->bucket_count; i++)
+        if (p->buckets[i]->bytes >= p->buckets[largest]->bytes) largest = i;
+    drop_bucket(p, largest);
+    return true;
 }
 
 static void put_first(Predictor *p, Bucket *bucket, int from) {
@@ -81,7 +92,7 @@ static void drop_weights(Predictor *p) {
 
 void predictor_destroy(Predictor *p) {
     if (!p) return;
-    while (p->bucket_count) drop_oldest_bucket(p);
+    while (p->bucket_count) drop_bucket(p, p->bucket_count - 1);
     const int64_t bytes = p->state.bytes;
     drop_weights(p);
     hold(p, -bytes);
@@ -128,11 +139,10 @@ static Status keep_bucket(Predictor *p, Bucket *bucket, bool *kept) {
     Status status = OK;
     *kept = false;
     if (p->weights && !shares_weights(p, &bucket->state)) goto done;
-    if (p->bucket_count == MAX_BUCKETS) drop_oldest_bucket(p);
+    if (p->bucket_count == MAX_BUCKETS) drop_bucket(p, p->bucket_count - 1);
     const int64_t weight_bytes = p->weights ? 0 : bucket->state.bytes;
     while (!hold(p, weight_bytes + bucket->bytes)) {
-        if (p->bucket_count <= 1) goto done; /* one huge query must not leave the model cold */
-        drop_oldest_bucket(p);
+        if (!predictor_shed(p)) goto done;
     }
     if (!p->weights) status = load_weights(p, &bucket->state);
     if (!status) status = bucket_bind(bucket, p->weights);
@@ -275,6 +285,7 @@ int predictor_step(Predictor *p, int threads, struct Queries *waiting, struct Qu
     if (atomic_load(&first->abandoned) && !first->outcome)
         first->outcome = status_new(STATUS_CANCELLED, "the prediction was cancelled");
     if (first->outcome || !admit(p, first)) {
+        first->bad_values = status_code(first->outcome) == STATUS_INVALID_ARGUMENT;
         move(first, waiting, ended);
         return threads;
     }
@@ -294,6 +305,7 @@ int predictor_step(Predictor *p, int threads, struct Queries *waiting, struct Qu
     } else if (status || declined) {
         first->outcome = status;
         first->declined = declined;
+        first->bad_values = bucket && status_code(status) == STATUS_INVALID_ARGUMENT;
         move(first, waiting, ended);
     } else if (bucket) {
         *rows = batch.rows;

@@ -22,6 +22,7 @@ typedef struct Query {
      * does not suit this predictor's memory, and a job can still do it. */
     Status outcome;
     bool declined;
+    bool bad_values; /* it failed for its elements, and not for its shapes or the model */
     Columns outputs;
     bool mixes_rows; /* the model is stateful, or works across the batch */
     Arena arena;
@@ -46,6 +47,9 @@ MUST_CHECK Status predictor_create(const PredictorOptions *options, Model *model
                                    Predictor **predictor);
 void predictor_destroy(Predictor *predictor);
 bool predictor_is_loaded(const Predictor *predictor);
+
+/* Drops the largest bucket, and tells whether it did, which it does not with the last one. */
+bool predictor_shed(Predictor *predictor);
 
 /* Takes a turn for the first of `waiting`, along with others that can share its batch, and moves
  * those that end to `ended`. Gives the threads that the batch takes, and has not computed it if

@@ -26,10 +26,9 @@ static Status roll_back_model(RpcCall *call, const void *message) {
     const Fitd__V1__RollBackModelRequest *request = message;
     Fitd__V1__RollBackModelResponse response = FITD__V1__ROLL_BACK_MODEL_RESPONSE__INIT;
     const NameChange change = change_of(call, request->name);
-    Status status = rpc_take_turn(call);
-    if (!status)
-        status = registry_roll_back(services_of(call)->registry, &change, request->version,
-                                    &response.published_model);
+    /* It takes no turn, since it may be urgent. */
+    Status status = registry_roll_back(services_of(call)->registry, &change, request->version,
+                                       &response.published_model);
     return status ? status : rpc_send(call, &response.base);
 }
 

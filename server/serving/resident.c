@@ -21,6 +21,7 @@ struct Resident {
     struct Queries arrived;
     bool busy; /* a thread or a task of the pool has the rest */
     bool stopped;
+    atomic_bool must_shed;
 
     Predictor *predictor; /* changes under the lock too */
     Site site;
@@ -168,6 +169,7 @@ static void hand_on(Resident *r);
 static void close_task(void *context, Status outcome) {
     Resident *r = context;
     if (outcome) fail_waiting(r, outcome);
+    if (atomic_exchange(&r->must_shed, false) && r->predictor) predictor_shed(r->predictor);
     /* Until a query has suited the model, its weights are in no account. */
     if (r->predictor && !predictor_is_loaded(r->predictor) && TAILQ_EMPTY(&r->waiting))
         set_predictor(r, NULL);
@@ -236,6 +238,18 @@ void resident_run(Resident *r, Order *order) {
 }
 
 /* The rest */
+
+bool resident_shed(Resident *r) {
+    pthread_mutex_lock(&r->lock);
+    const bool takes = !r->stopped && !r->busy;
+    if (takes) r->busy = true;
+    pthread_mutex_unlock(&r->lock);
+    atomic_store(&r->must_shed, !takes);
+    if (!takes) return false;
+    const bool has_shed = r->predictor && predictor_shed(r->predictor);
+    hand_on(r);
+    return has_shed;
+}
 
 Resident *resident_retain(Resident *r) {
     atomic_fetch_add(&r->references, 1);

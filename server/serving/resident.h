@@ -53,6 +53,9 @@ void resident_submit(Resident *resident, Order *order);
 /* Waits for the query's end, which it leaves in `order`. */
 void resident_run(Resident *resident, Order *order);
 
+/* `predictor_shed`. If it is busy it gives false, and sheds when its turn ends. */
+bool resident_shed(Resident *resident);
+
 /* `predictor_samples`. */
 MUST_CHECK Status resident_samples(Resident *resident, Arena *arena, Columns **samples, int *count);
 

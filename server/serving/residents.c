@@ -35,8 +35,7 @@ static Entry *entry_of(const Residents *all, const Resident *resident) {
 }
 
 /* Drops the model that has gone unused for longest. */
-static bool evict(void *context) {
-    Residents *all = context;
+static bool evict(Residents *all) {
     pthread_mutex_lock(&all->evicting);
     pthread_mutex_lock(&all->lock);
     Entry *entry = all->stopped ? NULL : TAILQ_LAST(&all->entries, Entries);
@@ -49,6 +48,28 @@ static bool evict(void *context) {
     const bool evicted = entry;
     free(entry);
     return evicted;
+}
+
+/* Frees some memory: a cached model, or else a plan that a pinned one can do without. */
+static bool reclaim(void *context) {
+    Residents *all = context;
+    if (evict(all)) return true;
+    Arena arena = {0};
+    Resident **pinned = NULL;
+    int count = 0;
+    pthread_mutex_lock(&all->lock);
+    for (const Entry *e = TAILQ_FIRST(&all->entries); e; e = TAILQ_NEXT(e, link)) {
+        Resident **place = e->pins ? ARENA_PUSH(&arena, pinned, count) : NULL;
+        if (place) *place = resident_retain(e->resident);
+    }
+    pthread_mutex_unlock(&all->lock);
+    bool has_shed = false;
+    while (count--) {
+        has_shed = has_shed || resident_shed(pinned[count]);
+        resident_release(pinned[count]);
+    }
+    arena_clear(&arena);
+    return has_shed;
 }
 
 /* Evicts until the cache is within its bounds on the entry's device, and tells whether its memory
@@ -98,7 +119,9 @@ static bool hold(void *context, Resident *resident, const Site *site, int64_t by
     if (bytes <= 0) return hold_in_pool(all, site->device, bytes);
     /* A model that could never be cached must not empty the cache. */
     bool granted = entry.pins || (entry.bytes <= entry.limit && trim(all, &entry));
-    while (granted && !hold_in_pool(all, site->device, bytes)) granted = evict(all);
+    /* Only to load a pinned model do others give up plans. */
+    while (granted && !hold_in_pool(all, site->device, bytes))
+        granted = entry.pins && bytes == entry.bytes ? reclaim(all) : evict(all);
     if (!granted) account(all, resident, site, -bytes);
     return granted;
 }
@@ -111,7 +134,7 @@ Status residents_create(const ResidentOptions *options, Residents **residents) {
     all->options.hold = hold;
     all->options.context = all;
     TAILQ_INIT(&all->entries);
-    pool_set_reclaim(options->pool, evict, all);
+    pool_set_reclaim(options->pool, reclaim, all);
     return OK;
 }
 

@@ -32,9 +32,22 @@ void warm_like(Resident *resident, Resident *other) {
     arena_clear(&arena);
 }
 
-/* The declared inputs, without elements. */
+static Status describe(Ports ports, Arena *arena, Columns *columns) {
+    HostTensor *tensors = ARENA_NEW(arena, HostTensor, ports.count);
+    Status status = allocated(tensors);
+    for (int i = 0; !status && i < ports.count; i++) {
+        const Port *port = &ports.ports[i];
+        tensors[i] =
+            (HostTensor){arena_printf(arena, "%s", port->name), port->dtype, port->shape, NULL};
+        status = allocated(tensors[i].name);
+    }
+    *columns = (Columns){tensors, ports.count};
+    return status;
+}
+
+/* Gives the declared inputs, and the outputs if those tell their shapes, without elements. */
 static Status inspect(const char *file, const ResidentOptions *options, Arena *arena,
-                      Columns *inputs) {
+                      Columns *inputs, Columns *outputs) {
     Status status = OK;
     Archive *archive = NULL;
     Model *model = NULL;
@@ -50,16 +63,8 @@ static Status inspect(const char *file, const ResidentOptions *options, Arena *a
     if (check.count > 1) status = status_context(status, "the first of %d problems", check.count);
     TRY(status);
 
-    const Ports ports = model_inputs(model);
-    HostTensor *tensors = ARENA_NEW(arena, HostTensor, ports.count);
-    TRY(allocated(tensors));
-    for (int i = 0; i < ports.count; i++) {
-        const Port *port = &ports.ports[i];
-        tensors[i] =
-            (HostTensor){arena_printf(arena, "%s", port->name), port->dtype, port->shape, NULL};
-        TRY(allocated(tensors[i].name));
-    }
-    *inputs = (Columns){tensors, ports.count};
+    TRY(describe(model_inputs(model), arena, inputs));
+    TRY(describe(check.outputs, arena, outputs));
 done:
     model_destroy(model);
     return status;
@@ -91,7 +96,7 @@ static Status make_probe(Columns inputs, int64_t open_size, Arena *arena, Column
     return columns_make((Columns){tensors, inputs.count}, rows, true, arena, probe);
 }
 
-/* Gives the outputs, without elements. */
+/* Gives the outputs, without elements, if it comes that far. */
 static Status try_size(Resident *resident, Columns inputs, int64_t open_size, Arena *arena,
                        Columns *outputs, protobuf_c_boolean *mixes_rows) {
     Arena scratch = {0};
@@ -102,12 +107,13 @@ static Status try_size(Resident *resident, Columns inputs, int64_t open_size, Ar
         Order order = order_of(probe, false);
         resident_run(resident, &order);
         Query *query = &order.query;
-        status = query->outcome;
-        query->outcome = OK;
+        /* Zeros need not be valid ids or words. */
+        status = query->bad_values ? OK : query->outcome;
+        if (status) query->outcome = OK;
         if (query->declined)
             status = status_new(STATUS_RESOURCE_EXHAUSTED,
                                 "there is no room to keep the model loaded (--memory-limit)");
-        if (!status && run == 1)
+        if (!status && run == 1 && query->outputs.count)
             status =
                 columns_make(query->outputs, inputs.tensors->shape.dims[0], false, arena, outputs);
         *mixes_rows = *mixes_rows || query->mixes_rows;
@@ -130,8 +136,8 @@ static void mark_open_sizes(Columns outputs, Columns others) {
 Status warm_for_inputs(Resident *resident, const ResidentOptions *options, Arena *arena,
                        Fitd__V1__ModelVersion *version) {
     Status status = OK;
-    Columns inputs = {0}, outputs[2] = {0};
-    TRY(inspect(resident_file(resident), options, arena, &inputs));
+    Columns inputs = {0}, declared = {0}, outputs[2] = {0};
+    TRY(inspect(resident_file(resident), options, arena, &inputs, &declared));
     if (!inputs.count) return OK;
     const bool open = has_open_size(inputs);
     for (int i = 0, found = 0; i < COUNT_OF(open_sizes) && found < 1 + open; i++) {
@@ -145,7 +151,8 @@ Status warm_for_inputs(Resident *resident, const ResidentOptions *options, Arena
     }
     if (open) mark_open_sizes(outputs[0], outputs[1]);
     TRY(columns_to_specs(inputs, arena, &version->inputs, &version->n_inputs));
-    TRY(columns_to_specs(outputs[0], arena, &version->outputs, &version->n_outputs));
+    TRY(columns_to_specs(declared.count ? declared : outputs[0], arena, &version->outputs,
+                         &version->n_outputs));
 done:
     return status;
 }

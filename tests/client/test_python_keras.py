@@ -197,3 +197,19 @@ def test_an_optimizer_that_cannot_run_does_not_stop_a_large_prediction(client):
     model, x = classifier(optimizer=Homemade()), labelled_rows(100_000)[0]
     assert client.check(model)
     assert_close(client.predict(model, x), model(x))
+
+
+def test_a_published_model_predicts_what_keras_does(client):
+    layers = keras.layers
+    images = keras.Input((6, 6, 2))
+    normalization = layers.BatchNormalization()
+    rows = layers.Reshape((4, 12))(normalization(layers.Conv2D(3, 3)(images)))
+    model = keras.Model(images, [layers.GRU(5)(rows), rows])
+    random = np.random.default_rng(0)
+    normalization.set_weights(list(random.uniform(0.5, 2, (4, 3))))
+    x = random.normal(size=(37, 6, 6, 2)).astype("float32")
+    wanted = [np.asarray(y) for y in model(x)]
+    assert client.publish(model, "from-keras") == 1
+    for count in (1, 37, 3):
+        for ours, theirs in zip(client.predict("from-keras", x[:count]), wanted, strict=True):
+            assert_close(ours, theirs[:count])

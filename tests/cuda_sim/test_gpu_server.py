@@ -138,6 +138,24 @@ def test_data_that_does_not_fit_streams_and_gives_the_same_bits(start_gpu_server
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_published_model_stays_on_its_gpu(start_gpu_server, gpus):
+    server = start_gpu_server(gpus=gpus)
+    client = server.client
+    x, y = data(8, 6, 6, 2)
+    job = train(server, CONVOLUTIONAL, x, y)
+    wanted = client.predict(job, x, 8, verbose=0, steps=1)  # As a job.
+    client.publish(job, "net")
+    client.predict("net", x[:3], verbose=0)
+    before = server.counts()
+    for rows in (1, 3, 4, 1):
+        got = client.predict("net", x[:rows], verbose=0)
+        np.testing.assert_allclose(got, wanted[:rows], rtol=1e-4)
+    added = server.counts() - before
+    assert set(added) == {"graph", "upload", "download", "synchronize"}
+    assert added["graph"] == 4  # No set-up runs again.
+
+
 def test_a_job_that_does_not_fit_is_refused_with_its_bytes(start_gpu_server):
     server = start_gpu_server(memory=1 << 20)
     wide = sequential([64], layer("Dense", units=4096), HEAD)

@@ -249,17 +249,19 @@ def test_short_predictions_and_other_forms_of_outputs(client):
 )
 def test_rows_that_meet_stay_within_their_request(server, client, last):
     config = sequential([1, 1], last, layer("Flatten"), layer("Dense", units=1))
-    config = config.replace("[null,", "[2,") if "stateful" in last["config"] else config
-    job = trained(client, config, np.ones((2, 1, 1), "float32"))
+    config = config.replace("[null,", "[3,") if "stateful" in last["config"] else config
+    job = trained(client, config, np.ones((3, 1, 1), "float32"))
     name = last["class_name"]
     client.publish(job, name)
-    xs = list(np.random.default_rng(0).normal(size=(8, 4, 1, 1)).astype("float32"))
-    wanted = [predict(server, {"job_id": job.id}, x, batch_size=2, steps=2) for x in xs]
-    requests = [request({"published": name}, x, batch_size=2) for x in xs]
+    xs = list(np.random.default_rng(0).normal(size=(8, 6, 1, 1)).astype("float32"))
+    wanted = [predict(server, {"job_id": job.id}, x, batch_size=3, steps=2) for x in xs]
+    requests = [request({"published": name}, x, batch_size=3) for x in xs]
     for call, y in zip(
         [server.predictions.Predict.future(r) for r in requests], wanted, strict=True
     ):
         np.testing.assert_allclose(to_array(call.result().outputs[0]), y, rtol=1e-6)
+    one_batch = predict(server, {"published": name}, xs[0][:3])  # It is not padded.
+    np.testing.assert_allclose(one_batch, wanted[0][:3], rtol=1e-6)
     reply = client._connection.serving.GetPublishedModel(
         serving_pb2.GetPublishedModelRequest(name=name)
     )
@@ -334,6 +336,30 @@ def test_memory_is_counted_and_the_cache_gives_way(start_server, server, tmp_pat
     # It is too large for the cache, so it runs as a job, for which the cache is emptied.
     predict(small, {"id": upload_model(small, table(9)).id}, ids)
     assert served(client, "memory_bytes") == 0
+
+
+def test_a_published_models_large_plans_give_way_to_a_job(start_server):
+    server = start_server("--memory-limit", "10M")
+    client = server.client
+    wide = sequential([1], layer("Dense", units=1024), layer("Dense", units=1))
+    client.publish(trained(client, wide, column(1)), "wide")
+    client.predict("wide", np.ones((1024, 1), "float32"), 1024, verbose=0)
+    assert served(client, "memory_bytes") > 4 << 20
+    predict(server, {"json": wide}, np.ones((1792, 1), "float32"), batch_size=1792)
+    assert served(client, "memory_bytes") < 1 << 20
+    loads = served(client, "loads_total")
+    answer(client, "wide")
+    assert served(client, "loads_total") == loads
+
+
+def test_a_model_that_refuses_zeros_can_be_published(client):
+    shift = layer("Rescaling", scale=1, offset=-1)
+    table = layer("Embedding", input_dim=2, output_dim=1, embeddings_initializer="ones")
+    client.publish(
+        trained(client, sequential([1], shift, table, layer("Flatten")), column(1)), "one"
+    )
+    assert answer(client, "one") == 1
+    assert client.published_model("one").versions[0].outputs[0].shape == (None, 1)
 
 
 def test_predictions_get_through_while_a_fit_has_every_core(start_server):
