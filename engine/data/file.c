@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <jansson.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -370,4 +371,14 @@ void dataset_file_close(DatasetFile *file) {
     if (file->mapping) munmap(file->mapping, file->mapped_bytes);
     arena_clear(&file->arena);
     free(file);
+}
+
+int scratch_file_open(const char *directory) {
+    if (!directory) return memfd_create("spool", MFD_CLOEXEC);
+    char *path;
+    if (asprintf(&path, "%s/draft-XXXXXX", directory) < 0) return -1;
+    const int descriptor = mkostemp(path, O_CLOEXEC);
+    if (descriptor >= 0) unlink(path);
+    free(path);
+    return descriptor;
 }

@@ -76,4 +76,7 @@ typedef struct {
 MUST_CHECK Status dataset_file_open(const char *path, DatasetFile **file);
 void dataset_file_close(DatasetFile *file);
 
+/* A descriptor of a new, nameless file in the directory, or in memory if that is NULL; or -1. */
+int scratch_file_open(const char *directory);
+
 #endif

@@ -1,6 +1,5 @@
 /* An import's memory and scratch files, and raw tensors. readers/ has the file formats. */
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -100,20 +99,10 @@ Status import_add(Import *import, Columns *columns, DType dtype, Shape shape, co
     return allocated(tensor);
 }
 
-static int open_scratch_file(const char *directory) {
-    if (!directory) return memfd_create("spool", MFD_CLOEXEC);
-    char *path;
-    if (asprintf(&path, "%s/draft-XXXXXX", directory) < 0) return -1;
-    const int descriptor = mkostemp(path, O_CLOEXEC);
-    if (descriptor >= 0) unlink(path);
-    free(path);
-    return descriptor;
-}
-
 Status spool_create(Import *import, Spool **created) {
     Spool *spool = *created = ARENA_NEW(&import->arena, Spool, 1);
     if (!spool) return status_out_of_memory();
-    const int descriptor = open_scratch_file(import->spec.directory);
+    const int descriptor = scratch_file_open(import->spec.directory);
     if (descriptor < 0) return status_from_errno("cannot make a scratch file");
     *spool = (Spool){import, import->spools, fdopen(descriptor, "w+"), 0};
     import->spools = spool;

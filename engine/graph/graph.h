@@ -105,6 +105,8 @@ Value *graph_batch_norm(Graph *g, Value *x, Value *gamma, Value *beta, const Var
 Value *graph_take(Graph *g, Value *table, Value *ids);
 /* The same for each id that occurs, once, as (ids' count, slice's shape...) with zeros to fill. */
 Value *graph_take_distinct(Graph *g, Value *table, Value *ids);
+/* A table of `shape` that is the sum of `values` (M, W) at `rows` (M), which are in range. */
+Value *graph_scatter(Graph *g, Value *rows, Value *values, Shape shape);
 
 /* A gradient that is made from a row list is never computed whole unless something reads it whole.
  * What needs only its elements that may not be 0, like a norm, takes `gradient_values`. What

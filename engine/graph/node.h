@@ -160,8 +160,6 @@ bool matrices_layout(const Layout *layout, Layout *legal);
 Value *graph_region(Graph *g, Value *x, const Region *region, Shape shape);
 Value *graph_compose(Graph *g, Shape shape, Value *const *parts, const Region *regions, int count);
 
-/* A table of `shape` that is the sum of `values` (M, W) at `rows` (M), which are in range. */
-Value *graph_scatter(Graph *g, Value *rows, Value *values, Shape shape);
 /* The OP_SCATTER whose whole table `value` is, or NULL. */
 const Node *scatter_of(const Value *value);
 /* a + b, which is made from a row list if both are. */

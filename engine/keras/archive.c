@@ -1,5 +1,4 @@
-/* Members of a zip are looked up by their fixed names and unpacked to memory, so no name in a
- * client's file ever becomes a path. */
+/* Members of a zip are unpacked to memory, so no name in a client's file ever becomes a path. */
 #include "engine/keras/archive.h"
 
 #include <errno.h>
@@ -16,10 +15,11 @@
 #define METADATA "metadata.json"
 #define CONFIG "config.json"
 #define WEIGHTS "model.weights.h5"
+#define ASSETS "assets/"
 #define SAVE_AGAIN "save it with model.save(\"model.keras\")"
 #define BOM "\xef\xbb\xbf"
 
-enum { METADATA_BYTES = 16 << 20, COPY_BYTES = 1 << 18 };
+enum { METADATA_BYTES = 16 << 20, ASSET_BYTES = 256 << 20 /* in all */, COPY_BYTES = 1 << 18 };
 
 /* What people send by mistake, by its first bytes. */
 static const struct {
@@ -172,6 +172,40 @@ done:
     return status;
 }
 
+static int compare_assets(const void *a, const void *b) {
+    return strcmp(((const Asset *)a)->name, ((const Asset *)b)->name);
+}
+
+static Status read_assets(zip_t *zip, const ModelLimits *limits, Archive *archive) {
+    Status status = OK;
+    int64_t room = min_i64(ASSET_BYTES, limits->weight_bytes);
+    for (int64_t i = 0; i < zip_get_num_entries(zip, 0); i++) {
+        const char *name = zip_get_name(zip, (uint64_t)i, 0);
+        if (!name || !starts_with(name, ASSETS) || strstr(name, "/_lookup_layer/") ||
+            strcmp(strrchr(name, '/') + 1, VOCABULARY_FILE) != 0)
+            continue;
+        char *text = NULL;
+        size_t size = 0;
+        Asset *asset = ARENA_PUSH(&archive->arena, archive->assets, archive->asset_count);
+        TRY(allocated(asset));
+        TRY(allocated(asset->name = arena_printf(&archive->arena, "%s", name + strlen(ASSETS))));
+        TRY(unpack_text(zip, name, room, &archive->arena, &text, &size));
+        asset->content = (Bytes){(const uint8_t *)text, (int64_t)size};
+        room -= (int64_t)size;
+    }
+    if (archive->assets)
+        qsort(archive->assets, (size_t)archive->asset_count, sizeof(Asset), compare_assets);
+done:
+    return status;
+}
+
+Bytes archive_asset(const Archive *archive, const char *name) {
+    if (!archive->assets) return (Bytes){0};
+    const Asset *found = bsearch(&(Asset){.name = name}, archive->assets,
+                                 (size_t)archive->asset_count, sizeof *found, compare_assets);
+    return found ? found->content : (Bytes){0};
+}
+
 static Status read_zip(const char *path, const ModelLimits *limits, bool weights,
                        Archive *archive) {
     int code = 0;
@@ -189,6 +223,7 @@ static Status read_zip(const char *path, const ModelLimits *limits, bool weights
     TRY(unpack_text(zip, CONFIG, limits->json_bytes, &archive->arena, &config, &size));
     TRY(set_config(archive, config, size, limits));
     if (!weights) goto done;
+    TRY(read_assets(zip, limits, archive));
     TRY(memory_file_create(&hdf5));
     TRY(unpack(zip, WEIGHTS, limits->weight_bytes, hdf5));
     TRY(status_context(archive_weights_decode(hdf5, limits->weight_bytes, archive), WEIGHTS));
@@ -286,6 +321,18 @@ static bool add_text(zip_t *zip, const char *name, const char *text) {
     return add_member(zip, name, zip_source_buffer(zip, text, strlen(text), 0));
 }
 
+static bool add_assets(zip_t *zip, const Archive *archive) {
+    bool added = true;
+    for (int i = 0; added && i < archive->asset_count; i++) {
+        const Bytes content = archive->assets[i].content;
+        char *name;
+        if (asprintf(&name, ASSETS "%s", archive->assets[i].name) < 0) return false;
+        added = add_member(zip, name, zip_source_buffer(zip, content.data, (uint64_t)content.size, 0));
+        free(name);
+    }
+    return added;
+}
+
 static Status write_failure(zip_error_t *error) {
     if (zip_error_system_type(error) != ZIP_ET_SYS)
         return status_new(STATUS_INTERNAL, "cannot write the model: %s", zip_error_strerror(error));
@@ -315,7 +362,7 @@ Status archive_write(const Archive *archive, const char *path) {
 
     zip = zip_open(path, ZIP_CREATE | ZIP_TRUNCATE, NULL);
     if (!zip || fseeko(hdf5, 0, SEEK_SET) != 0) TRY(status_from_errno("cannot write the model"));
-    if (!add_text(zip, METADATA, metadata) || !add_text(zip, CONFIG, archive->config))
+    if (!add_text(zip, METADATA, metadata) || !add_text(zip, CONFIG, archive->config) || !add_assets(zip, archive))
         TRY(write_failure(zip_get_error(zip)));
     zip_source_t *weights = zip_source_filep(zip, hdf5, 0, -1);
     if (weights) hdf5 = NULL; /* the source closes it */

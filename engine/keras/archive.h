@@ -17,6 +17,15 @@ typedef struct {
 
 #define DEFAULT_MODEL_LIMITS ((ModelLimits){32 << 20, INT64_C(16) << 30, 128, 100000})
 
+/* What a lookup layer keeps under its path: an asset, and a weight that is no variable of a job. */
+#define VOCABULARY_FILE "vocabulary.txt"
+#define IDF_WEIGHTS "idf_weights"
+
+typedef struct {
+    const char *name; /* within assets/ */
+    Bytes content;    /* with a terminator after it */
+} Asset;
+
 typedef struct {
     Arena arena; /* owns all that the fields point to */
     const char *config;
@@ -26,6 +35,8 @@ typedef struct {
     /* Each is named by its path in model.weights.h5, like "layers/dense/vars/0". */
     HostTensor *weights;
     int weight_count;
+    Asset *assets; /* only vocabularies are read */
+    int asset_count;
     /* For writing: groups to make even if they hold no weight, like "layers/flatten/vars". */
     const char **groups;
     int group_count;
@@ -35,7 +46,7 @@ typedef struct {
 
 /* Tells `.keras` from JSON by content. */
 MUST_CHECK Status archive_read(const char *path, const ModelLimits *limits, Archive **archive);
-/* The same as if it had no weights, which is much quicker. */
+/* The same as if it had no weights or assets, which is much quicker. */
 MUST_CHECK Status archive_read_config(const char *path, const ModelLimits *limits,
                                       Archive **archive);
 MUST_CHECK Status archive_from_json(const char *json, const ModelLimits *limits, Archive **archive);
@@ -45,6 +56,8 @@ MUST_CHECK Status archive_write(const Archive *archive, const char *path);
 
 /* In an archive that was read. NULL if there is no such weight. */
 const HostTensor *archive_find(const Archive *archive, const char *name);
+/* Likewise. `data` is NULL if there is no such asset. */
+Bytes archive_asset(const Archive *archive, const char *name);
 
 /* An Archive is made with calloc. */
 void archive_destroy(Archive *archive);

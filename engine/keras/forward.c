@@ -77,7 +77,7 @@ static Tensor suit_port(Lowering *lowering, const char *layer, const Port *port,
     }
     if (shape.rank != given.rank)
         x = (Tensor){.value = graph_reshape(lowering->g, x.value, shape), .mask = x.mask};
-    if (value_dtype(x.value) != port->dtype)
+    if (value_dtype(x.value) != port->dtype && port->dtype != DTYPE_STRING)
         x = (Tensor){.value = graph_cast(lowering->g, x.value, port->dtype), .mask = x.mask};
     return x;
 }
@@ -277,6 +277,7 @@ static Tensors call_layer(Call *c, const Layer *layer) {
     c->config = &config;
     c->path = layer->path;
     c->trainable = layer->trainable;
+    c->lookup = layer->lookup;
     graph_set_scope(c->g, layer->name);
     if (!layer->is_operation) take_constants(c);
     layer_lower(c, layer->layer_class);

@@ -6,6 +6,7 @@
 
 #include "engine/data/file.h"
 #include "engine/keras/network.h"
+#include "engine/text/lookup.h"
 
 /* What a model that names no version is taken for, and written as. */
 #define KERAS_VERSION "3.15.1"
@@ -42,7 +43,7 @@ static char *replace_word(Arena *arena, const char *text, const char *from, cons
 bool weight_is_of_layers(const char *path) {
     /* A nested model that was once compiled keeps its own optimizer, which no longer counts. */
     return (starts_with(path, "layers/") || starts_with(path, "vars/")) &&
-           !strstr(path, "/optimizer/");
+           !strstr(path, "/optimizer/") && !strstr(path, "/" IDF_WEIGHTS);
 }
 
 static Status read_option(const char *what, const char *text, json_t **json) {
@@ -153,6 +154,7 @@ Status model_create(Archive *archive, const CompileOptions *compile, const Model
     }
     TRY(read_compile(m, compile));
     network_read_model(m);
+    network_find_taps(m, archive);
     if (m->problems.exhausted) TRY(status_out_of_memory());
 
     /* Keras saves a Sequential that has met no data yet, and so has no weights. */
@@ -215,6 +217,10 @@ bool model_outputs_are_named(const Model *model) {
     return named;
 }
 
+int model_lookup_calls(const Model *model) {
+    return model->problems.total ? 0 : model->lookup_calls;
+}
+
 Status model_load_variable(const Model *model, const Variable *variable, uint64_t seed,
                            void *values, Filling *filling) {
     if (model->weights_dropped)
@@ -256,7 +262,9 @@ static Status export_config(const Model *model, Archive *archive) {
     TRY(allocated(json));
     if (model->open_input_shape.rank > 0) {
         json_t *layers = json_object_get(json_object_get(json, "config"), "layers");
-        json_t *input = shorthand_input_layer(layers, shape_to_json(model->open_input_shape));
+        const DType dtype = model->root->network->input_ports->dtype;
+        json_t *input = shorthand_input_layer(layers, shape_to_json(model->open_input_shape),
+                                              dtype_name(dtype == DTYPE_I32 ? DTYPE_I64 : dtype));
         if (json_array_insert_new(layers, 0, input) != 0) TRY(status_out_of_memory());
     }
     TRY(allocated(text = json_dumps(json, 0)));
@@ -281,21 +289,31 @@ done:
     return status;
 }
 
+Status model_describe(const Model *model, Archive *a) {
+    Status status = OK;
+    TRY(allocated(a->keras_version = arena_printf(&a->arena, "%s", model->keras_version)));
+    TRY(read_options_copy(&model->data, &a->arena, &a->data));
+    TRY(export_config(model, a));
+    TRY(export_groups(model, a));
+    for (int i = 0; i < model->layer_count; i++)
+        if (model->layers[i]->lookup)
+            TRY(lookup_export(model->layers[i]->lookup, model->layers[i]->path, a));
+done:
+    return status;
+}
+
 Status model_export(const Model *model, const StateTable *state, VariableReader *read,
                     void *context, Archive **archive) {
     Status status = OK;
     Archive *a = calloc(1, sizeof *a);
     TRY(allocated(a));
     a->has_weights = true;
-    TRY(allocated(a->keras_version = arena_printf(&a->arena, "%s", model->keras_version)));
-    TRY(read_options_copy(&model->data, &a->arena, &a->data));
-    TRY(export_config(model, a));
-    TRY(export_groups(model, a));
-    TRY(allocated(a->weights = ARENA_NEW(&a->arena, HostTensor, state->count)));
+    TRY(model_describe(model, a));
     for (int i = 0; i < state->count; i++) {
         const Variable *variable = state->variables[i];
         if (variable->role != ROLE_WEIGHT && variable->role != ROLE_OPTIMIZER) continue;
-        HostTensor *weight = &a->weights[a->weight_count++];
+        HostTensor *weight = ARENA_PUSH(&a->arena, a->weights, a->weight_count);
+        TRY(allocated(weight));
         *weight = (HostTensor){arena_printf(&a->arena, "%s", variable->name), variable->dtype,
                                variable->shape,
                                arena_alloc(&a->arena, 1, (size_t)variable_bytes(variable))};

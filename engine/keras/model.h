@@ -57,7 +57,7 @@ typedef struct {
 /* A model's input or output. */
 typedef struct {
     const char *name;
-    DType dtype; /* F32 or I32 */
+    DType dtype; /* F32 or I32, or for an input STRING */
     Shape shape; /* batch axis included, and -1 where any size will do */
 } Port;
 
@@ -84,6 +84,8 @@ MUST_CHECK Status model_set_data_options(Model *model, const ReadOptions *option
 
 /* Empty for a Sequential model with no Input, which takes its shape from the data. */
 Ports model_inputs(const Model *model);
+/* How many columns of ids its steps take after those; see engine/text/encoding.h. */
+int model_lookup_calls(const Model *model);
 /* Whether the outputs are a dict, whose keys are their names. */
 bool model_outputs_are_named(const Model *model);
 

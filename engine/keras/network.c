@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/data/file.h"
+
 enum { MAX_NAME = 256, LINKS_PER_NODE = 16 };
 
 typedef struct {
@@ -277,7 +279,7 @@ static void read_input_layer(Config *c, Layer *layer) {
 
     DType dtype = DTYPE_F32;
     const char *type = config_string(c, "dtype", "float32");
-    if (!dtype_from_name(type, &dtype) || dtype == DTYPE_F16)
+    if (!host_dtype_from_name(type, &dtype) || dtype == DTYPE_F16)
         config_problem(c, "dtype", "%s is not supported", type);
     config_take(c, "name");
     config_take(c, "optional"); /* it is given all the same */
@@ -291,7 +293,8 @@ static void read_input_layer(Config *c, Layer *layer) {
     shape.dims[0] = -1; /* Keras's fit holds nobody to a declared batch size */
     if (c->problems->total > before) shape = SCALAR;
     layer->is_input = true;
-    layer->port = (Port){layer->name, dtype_is_float(dtype) ? DTYPE_F32 : DTYPE_I32, shape};
+    if (dtype != DTYPE_STRING) dtype = dtype_is_float(dtype) ? DTYPE_F32 : DTYPE_I32;
+    layer->port = (Port){layer->name, dtype, shape};
 }
 
 static Layer *read_layer(Reader *r, json_t *json, bool trainable);

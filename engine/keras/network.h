@@ -24,7 +24,17 @@ typedef struct {
     bool trainable;
     int number;       /* among all of the model's layers */
     const char *path; /* "layers/dense_1" */
+    struct Lookup *lookup;
+    bool unadapted; /* it needs a vocabulary, statistics or bins, and has none */
 } Layer;
+
+/* A call of a layer that looks tokens up or adapts, and so may read the data on the host. */
+typedef struct {
+    Layer *layer;
+    const int *inputs; /* the model's, which it takes side by side; none if it takes a result */
+    int count;
+    bool reshaped; /* on their way, with their elements in the same order */
+} Tap;
 
 /* A Layer as one Network lists it. A shared layer may be in several. */
 typedef struct {
@@ -79,6 +89,8 @@ struct Model {
     Layer *root;
     Layer **layers; /* those with a path, in the order of Keras's `model.weights` */
     int layer_count, layer_numbers;
+    Tap *taps; /* in the order of the calls */
+    int tap_count, lookup_calls;
     const char *keras_version;
     ReadOptions data;
     bool obeys_training; /* whether a layer's call decides its own `training` */
@@ -97,6 +109,12 @@ bool weight_is_of_layers(const char *path);
 /* Reads `model->json` into `root` and `layers`. */
 void network_read_model(Model *model);
 
+/* Sets the model's taps, and reads their layers' vocabularies. */
+void network_find_taps(Model *model, const Archive *archive);
+
+/* Adds what a model's file has besides its variables: its config, groups and vocabularies. */
+MUST_CHECK Status model_describe(const Model *model, Archive *archive);
+
 /* Sorts a Functional's members and nodes as Keras does, and reports cycles and loose ends. */
 void network_order(Network *network, Problems *problems);
 
@@ -106,7 +124,7 @@ void network_order(Network *network, Problems *problems);
 void shorthand_expand_layers(Config *config, json_t *layers, bool sequential);
 void shorthand_expand_calls(Config *entry);
 /* A new InputLayer entry, or NULL. Takes `batch_shape` over. */
-json_t *shorthand_input_layer(const json_t *layers, json_t *batch_shape);
+json_t *shorthand_input_layer(const json_t *layers, json_t *batch_shape, const char *dtype);
 json_t *shape_to_json(Shape shape);
 
 #endif

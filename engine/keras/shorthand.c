@@ -33,14 +33,14 @@ static json_t *names_of(const json_t *layers) {
     return names;
 }
 
-json_t *shorthand_input_layer(const json_t *layers, json_t *batch_shape) {
+json_t *shorthand_input_layer(const json_t *layers, json_t *batch_shape, const char *dtype) {
     json_t *names = names_of(layers);
     char name[32] = "input_layer";
     for (int i = 1; json_object_get(names, name); i++)
         snprintf(name, sizeof name, "input_layer_%d", i);
     json_t *entry = json_pack("{ss ss s{so ss ss} sn}", "module", "keras.layers", "class_name",
                               "InputLayer", "config", "batch_shape", batch_shape, "dtype",
-                              "float32", "name", names ? name : NULL, "registered_name");
+                              dtype, "name", names ? name : NULL, "registered_name");
     json_decref(names);
     return entry;
 }
@@ -68,7 +68,10 @@ static void add_input_layer(Config *config, json_t *layers) {
     json_t *shape =
         take_input_shape(json_object_get(first, "config"), json_has_class(first, "Dense"));
     if (!shape) shape = json_incref(built);
-    if (shape && json_array_insert_new(layers, 0, shorthand_input_layer(layers, shape)) != 0)
+    const bool text =
+        json_has_class(first, "TextVectorization") || json_has_class(first, "StringLookup");
+    const char *dtype = text ? "string" : json_has_class(first, "IntegerLookup") ? "int64" : "float32";
+    if (shape && json_array_insert_new(layers, 0, shorthand_input_layer(layers, shape, dtype)) != 0)
         problems_need(config->problems, NULL);
 }
 

@@ -111,7 +111,7 @@ void layer_lower(Call *c, const LayerClass *layer_class) {
     config_take(c->config, "name");
     if (layer_class->flags & LAYER_LACKS_TRAINABLE) json_object_del(c->config->json, "trainable");
     config_take(c->config, "trainable");
-    if (!c->state->called) config_finish(c->config);
+    if (!c->state->called && !(layer_class->flags & LAYER_LOOKS_UP)) config_finish(c->config);
 }
 
 ShapeText batch_text(Shape shape) {

@@ -12,6 +12,7 @@
 #include "engine/keras/config.h"
 
 #define KERAS_EPSILON 1e-7
+#define ADAPT_ADVICE "adapt the layer first (in Keras, with client.adapt or with fitctl --adapt)"
 
 /* What an activation was given, from which cross-entropy is both exact and cheap. */
 typedef struct {
@@ -61,6 +62,8 @@ typedef struct {
     bool mixes_rows;
     int64_t unrolled_links; /* of the calls that TimeDistributed made step by step */
     Cuts cuts;
+    Value **codes; /* the batch's column for each call of a lookup layer; none in a check */
+    int code_count, next_code;
 } Lowering;
 
 void lowering_add_penalty(Lowering *lowering, Value *scalar);
@@ -100,6 +103,7 @@ typedef struct {
 
     /* The rest is for the functions below. */
     LayerState *state;
+    const struct Lookup *lookup; /* under LAYER_LOOKS_UP */
     const char *path, *group;
     int weights_seen, group_start;
     const Tensor *tensors;
@@ -123,6 +127,7 @@ enum {
     LAYER_READS_DTYPE = 8,           /* its `dtype` is that of its result, and no policy */
     LAYER_REGULARIZES_ACTIVITY = 16, /* it calls `layer_regularize_activity` itself */
     LAYER_STRIPS_MASKS = 32,         /* later layers find no mask on its inputs, as in Keras */
+    LAYER_LOOKS_UP = 1024,           /* the host has read its config, and runs its first part */
 };
 
 typedef struct {

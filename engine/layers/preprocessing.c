@@ -62,7 +62,7 @@ static Value *normalization(Call *c) {
     } else {
         config_problem(c->config, "mean",
                        "adapted statistics are weights, which JSON does not hold; send a .keras "
-                       "file, or give mean and variance");
+                       "file, give mean and variance, or " ADAPT_ADVICE);
     }
     mean = along_kept_axes(g, mean, shape, axes);
     Value *deviation = graph_map1(g, FN_SQRT, along_kept_axes(g, variance, shape, axes));
@@ -127,7 +127,7 @@ static Value *discretization(Call *c) {
     if (!is_ascending(boundaries)) {
         config_problem(
             c->config, "bin_boundaries",
-            "must be a list of ascending numbers; give one, or call adapt before saving");
+            "must be a list of ascending numbers; give one, or " ADAPT_ADVICE);
         return NULL;
     }
     /* Counted from the top, which puts a NaN in the last bin. */

@@ -1,0 +1,209 @@
+#include "engine/text/encoding.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "engine/data/file.h"
+#include "engine/keras/network.h"
+#include "engine/text/lookup.h"
+
+enum { MEMORY_BYTES = 16 << 20, PIECE_BYTES = 256 << 10, PAGE_BYTES = 4096, ELEMENT_BYTES = 4 };
+
+/* A column that has to be computed. */
+typedef struct {
+    HostTensor *column;
+    const Input *input;
+    const Layer *layer; /* that looks the input up; NULL if it is only copied */
+    int64_t offset;     /* in the block of all of them */
+} Work;
+
+struct Encoding {
+    Arena arena;
+    HostTensor *columns;
+    Work *works;
+    int column_count, work_count;
+    int64_t rows, bytes;
+    const char *scratch; /* NULL if the block is in memory */
+
+    char *block;
+    int descriptor;
+    Tokens tokens;
+    int work; /* how far filling has come */
+    int64_t row;
+};
+
+static Status in_row(Status status, const Work *work, int64_t row) {
+    return status_context(status, "row %" PRId64 ": layer \"%s\"", row, work->layer->name);
+}
+
+static int64_t row_bytes(const Work *work) {
+    return work->column->shape.dims[1] * ELEMENT_BYTES;
+}
+
+static Status find_width(Encoding *e, const Work *work, int64_t *width) {
+    const Lookup *l = work->layer ? work->layer->lookup : NULL;
+    *width = l && lookup_splits(l) ? max_i64(l->length, 1) : input_row_elements(work->input);
+    for (int64_t row = 0; l && lookup_splits(l) && !l->length && row < e->rows; row++) {
+        Status status = tokens_read(&e->tokens, &l->splitting, work->input, row);
+        if (status) return in_row(status, work, row);
+        *width = max_i64(*width, e->tokens.count);
+    }
+    return OK;
+}
+
+static Status add_work(Encoding *e, HostTensor *column, const Input *input, const Layer *layer) {
+    Status status = OK;
+    Work *work = ARENA_PUSH(&e->arena, e->works, e->work_count);
+    int64_t width, bytes;
+    TRY(allocated(work));
+    *work = (Work){column, input, layer, e->bytes};
+    TRY(find_width(e, work, &width));
+    *column = (HostTensor){layer ? "" : input->tensor.name, layer ? DTYPE_I32 : DTYPE_F32,
+                           SHAPE(e->rows, width), NULL};
+    if (!shape_checked_bytes(column->shape, column->dtype, &bytes) ||
+        !checked_add(e->bytes, bytes, &e->bytes))
+        return status_new(STATUS_RESOURCE_EXHAUSTED, "the data has too many tokens");
+done:
+    return status;
+}
+
+static Status plan_columns(Encoding *e, const Model *model, const Dataset *data) {
+    Status status = OK;
+    Input *inputs = NULL;
+    const int count = model->root->network->input_count;
+    TRY(inputs_match(model, data, &e->arena, &inputs));
+    TRY(allocated(e->columns = ARENA_NEW(&e->arena, HostTensor, count + model->lookup_calls)));
+    for (e->column_count = 0; e->column_count < count; e->column_count++) {
+        const Input *input = &inputs[e->column_count];
+        e->columns[e->column_count] = input->tensor;
+        if (input->stride > 1) TRY(add_work(e, &e->columns[e->column_count], input, NULL));
+    }
+    for (const Tap *tap = model->taps; tap < model->taps + model->tap_count; tap++)
+        if (tap->layer->lookup)
+            TRY(add_work(e, &e->columns[e->column_count++], &inputs[*tap->inputs], tap->layer));
+    e->scratch = e->bytes > MEMORY_BYTES ? data->scratch : NULL;
+done:
+    return status;
+}
+
+Status encoding_create(const Model *model, const Dataset *data, Encoding **created) {
+    Status status = OK;
+    Encoding *e = calloc(1, sizeof *e);
+    TRY(allocated(e));
+    *e = (Encoding){.rows = data->rows, .column_count = data->x.count, .descriptor = -1};
+    TRY(allocated(e->columns = arena_copy(&e->arena, data->x.tensors,
+                                          (size_t)data->x.count * sizeof *e->columns)));
+    bool needed = model->lookup_calls || inputs_are_columns(model, data);
+    for (int i = 0; i < data->x.count; i++) needed |= e->columns[i].dtype == DTYPE_STRING;
+    /* A model's problems are for lowering to report, together with those that it finds. */
+    if (needed && !model->problems.total) TRY(plan_columns(e, model, data));
+    /* A step needs only the shape of strings, so any of their bytes can stand in for them. */
+    for (int i = 0; i < e->column_count; i++)
+        if (e->columns[i].dtype == DTYPE_STRING) e->columns[i].dtype = DTYPE_U8;
+    *created = e;
+    e = NULL;
+done:
+    encoding_destroy(e);
+    return status;
+}
+
+void encoding_destroy(Encoding *e) {
+    if (!e) return;
+    if (e->scratch && e->block) munmap(e->block, (size_t)e->bytes);
+    if (e->descriptor >= 0) close(e->descriptor);
+    tokens_clear(&e->tokens);
+    arena_clear(&e->arena);
+    free(e);
+}
+
+Columns encoding_columns(const Encoding *e) {
+    return (Columns){e->columns, e->column_count};
+}
+
+int64_t encoding_host_bytes(const Encoding *e) {
+    return e->scratch ? 0 : e->bytes;
+}
+
+/* Filling */
+
+static Status make_block(Encoding *e) {
+    if (e->scratch) {
+        e->descriptor = scratch_file_open(e->scratch);
+        void *mapping = e->descriptor < 0 || ftruncate(e->descriptor, e->bytes) != 0
+                            ? MAP_FAILED
+                            : mmap(NULL, (size_t)e->bytes, PROT_READ, MAP_SHARED, e->descriptor, 0);
+        if (mapping == MAP_FAILED) return status_from_errno("cannot make a file for the tokens");
+        e->block = mapping;
+    } else if (!(e->block = ARENA_NEW(&e->arena, char, e->bytes))) {
+        return status_out_of_memory();
+    }
+    for (int i = 0; i < e->work_count; i++) e->works[i].column->data = e->block + e->works[i].offset;
+    return OK;
+}
+
+/* `row` starts zeroed. */
+static Status fill_row(Encoding *e, const Work *work, void *row) {
+    const Input *input = work->input;
+    if (!work->layer) {
+        *(float *)row = (float)host_tensor_number(&input->tensor, e->row * input->stride);
+        return OK;
+    }
+    const Lookup *l = work->layer->lookup;
+    Status status = tokens_read(&e->tokens, &l->splitting, input, e->row);
+    for (int64_t i = 0; !status && i < min_i64(e->tokens.count, work->column->shape.dims[1]); i++) {
+        const Bytes token = tokens_at(&e->tokens, i);
+        if ((((int32_t *)row)[i] = lookup_code(l, token)) < 0)
+            status = INVALID("\"%.*s\" is not in the vocabulary, and num_oov_indices is 0",
+                             (int)min_i64(token.size, 60), (const char *)token.data);
+    }
+    return in_row(status, work, e->row);
+}
+
+/* Padding stays a hole, so one long row does not make all the others take as much of the disk. */
+static Status write_piece(const Encoding *e, const char *piece, int64_t bytes, int64_t offset) {
+    static const char zeros[PAGE_BYTES];
+    for (int64_t start = 0, end = 0; start < bytes; start = end += PAGE_BYTES) {
+        while (end < bytes && memcmp(piece + end, zeros, (size_t)min_i64(bytes - end, PAGE_BYTES)) != 0)
+            end += PAGE_BYTES;
+        for (int64_t count; start < min_i64(end, bytes); start += count) {
+            count = pwrite(e->descriptor, piece + start, (size_t)(min_i64(end, bytes) - start),
+                           offset + start);
+            if (count < 0) return status_from_errno("cannot write the tokens");
+        }
+    }
+    return OK;
+}
+
+static Status fill_piece(Encoding *e, const Work *work, const atomic_bool *interrupt) {
+    Status status = OK;
+    const int64_t width = row_bytes(work), first = e->row, offset = work->offset + first * width;
+    const int64_t rows = min_i64(e->rows - first, max_i64(PIECE_BYTES / width, 1));
+    char *piece = e->scratch ? calloc((size_t)rows, (size_t)width) : e->block + offset;
+    TRY(allocated(piece));
+    do TRY(fill_row(e, work, piece + (e->row - first) * width));
+    while (++e->row < first + rows && !(interrupt && atomic_load(interrupt)));
+    if (e->scratch) TRY(write_piece(e, piece, (e->row - first) * width, offset));
+done:
+    if (e->scratch) free(piece);
+    return status;
+}
+
+Status encoding_fill(Encoding *e, const atomic_bool *interrupt, bool *filled) {
+    Status status = OK;
+    if (e->work_count && !e->block) TRY(make_block(e));
+    while (e->work < e->work_count) {
+        TRY(fill_piece(e, &e->works[e->work], interrupt));
+        if (e->row == e->rows) {
+            e->work++;
+            e->row = 0;
+        }
+        if (interrupt && atomic_load(interrupt)) break;
+    }
+    *filled = e->work == e->work_count;
+    if (*filled) tokens_clear(&e->tokens);
+done:
+    return status;
+}
