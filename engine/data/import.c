@@ -10,6 +10,7 @@
 #include "engine/data/strings.h"
 
 enum { PIECE_BYTES = 256 << 10, WORK_BETWEEN_CHECKS = 4 << 20, LISTED_SKIPPED = 1000 };
+enum { OPEN_SPOOLS = 32 };
 
 struct Spool {
     Import *import;
@@ -157,10 +158,9 @@ done:
     return status;
 }
 
-Status spool_write_string(Spool *spool, Bytes string) {
-    if (string.size > UINT32_MAX) return INVALID("a string is longer than the limit of 4 GiB");
-    Status status = spool_write(spool, &(uint32_t){(uint32_t)string.size}, sizeof(uint32_t));
-    return status ? status : spool_write(spool, string.data, string.size);
+Status spool_begin_string(Spool *spool, int64_t size) {
+    if (size > UINT32_MAX) return INVALID("a string is longer than the limit of 4 GiB");
+    return spool_write(spool, &(uint32_t){(uint32_t)size}, sizeof(uint32_t));
 }
 
 static Status import_strings(Import *import, Bytes *packed, HostTensor *tensor) {
@@ -219,23 +219,30 @@ done:
     return status;
 }
 
-/* Gathers one tensor's part of every row. `widths` has the elements in a row of each tensor. */
-static Status gather_column(Import *import, const Dataset *dataset, const int64_t *widths,
-                            int index, Bytes elements) {
+/* Gathers the parts of every row for the tensors from `first` on, as many as it has spools for.
+ * `widths` has the elements in a row of each tensor. */
+static Status gather_columns(Import *import, const Dataset *dataset, const int64_t *widths,
+                             int first, Bytes elements) {
     Status status = OK;
-    HostTensor *tensor = (HostTensor *)dataset_tensor(dataset, index);
-    Spool *spool;
+    const int all = dataset_tensor_count(dataset), count = (int)min_i64(all - first, OPEN_SPOOLS);
+    Spool *spools[OPEN_SPOOLS];
     Bytes part = {0};
-    TRY(spool_create(import, &spool));
-    for (tensor->shape.dims[0] = 0; elements.size > 0; tensor->shape.dims[0]++)
-        for (int i = 0; i < dataset_tensor_count(dataset); i++) {
+    int64_t rows = 0;
+    for (int i = 0; i < count; i++) TRY(spool_create(import, &spools[i]));
+    for (; elements.size > 0; rows++)
+        for (int i = 0; i < all; i++) {
             status = take_elements(&elements, dataset_tensor(dataset, i)->dtype, widths[i], &part);
             TRY(status_context(status, "the upload's bytes are not whole rows"));
-            TRY(i == index ? import_copy(import, part, spool_write, spool)
-                           : import_advance(import, part.size));
+            TRY(i >= first && i < first + count
+                    ? import_copy(import, part, spool_write, spools[i - first])
+                    : import_advance(import, part.size));
         }
-    TRY(spool_finish(spool, &part));
-    TRY(import_elements(import, &part, tensor));
+    for (int i = 0; i < count; i++) {
+        HostTensor *tensor = (HostTensor *)dataset_tensor(dataset, first + i);
+        tensor->shape.dims[0] = rows;
+        TRY(spool_finish(spools[i], &part));
+        TRY(import_elements(import, &part, tensor));
+    }
 done:
     return status;
 }
@@ -248,8 +255,8 @@ Status import_rows(Import *import, Dataset *dataset, Bytes elements) {
     if (elements.size == 0) return INVALID("the upload has 0 bytes, which are not whole rows");
     for (int i = 0; i < dataset_tensor_count(dataset); i++)
         widths[i] = shape_elements(dataset_tensor(dataset, i)->shape) / dataset->rows;
-    for (int i = 0; i < dataset_tensor_count(dataset); i++)
-        TRY(gather_column(import, dataset, widths, i, elements));
+    for (int i = 0; i < dataset_tensor_count(dataset); i += OPEN_SPOOLS)
+        TRY(gather_columns(import, dataset, widths, i, elements));
     TRY(dataset_check(dataset, &total));
 done:
     return status;

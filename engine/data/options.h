@@ -18,13 +18,15 @@ typedef struct {
     int count;
 } Names;
 
-/* ReadOptions in api/fitd/v1/dataset.proto gives each field's meaning. Unset is 0 or NULL. */
+/* ReadOptions in api/fitd/v1/read.proto gives each field's meaning. Unset is 0 or NULL. */
 typedef struct {
     Names target, features, class_names;
     bool inputs_only;
     const char *subset;
     const char *delimiter, *decimal;
     bool no_header;
+    Names text_features;
+    bool split_features;
     int64_t image_height, image_width;
     const char *color_mode, *interpolation;
     bool crop_to_aspect_ratio, pad_to_aspect_ratio, ignore_exif;

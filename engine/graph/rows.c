@@ -67,7 +67,7 @@ static Value *table_of(Graph *g, Value *rows, Value *values, Shape shape) {
 }
 
 Value *graph_scatter(Graph *g, Value *rows, Value *values, Shape shape) {
-    Value *list = sum_rows(g, graph_dense(g, rows), values);
+    Value *list = sum_rows(g, rows, values);
     return list ? table_of(g, &list[0], &list[1], shape) : NULL;
 }
 

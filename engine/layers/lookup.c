@@ -46,8 +46,9 @@ static Value *count(Graph *g, Value *codes, int64_t depth) {
     const Shape shape = value_shape(codes);
     if (shape.dims[1] == 1) return one_hot(g, codes, depth);
     const int64_t rows = shape.dims[0], tokens = shape_elements(shape);
-    Value *starts = graph_slice(g, graph_index(g, SHAPE(rows * (depth + 1)), 0), 0, 0, rows, depth + 1);
-    Value *places = graph_map2(g, FN_INT_ADD, codes, graph_reshape(g, starts, SHAPE(rows, 1)));
+    Value *starts = graph_map2(g, FN_INT_MULTIPLY, graph_index(g, SHAPE(rows, 1), 0),
+                               graph_integer(g, (int32_t)depth + 1));
+    Value *places = graph_map2(g, FN_INT_ADD, codes, starts);
     if (!places) return NULL;
     Value *counts = graph_scatter(g, graph_reshape(g, places, SHAPE(tokens)),
                                   graph_broadcast(g, graph_scalar(g, 1), SHAPE(tokens, 1)),

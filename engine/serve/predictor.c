@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/checked.h"
+#include "engine/text/encoding.h"
 #include "engine/train/labels.h"
 #include "engine/train/stateful.h"
 #include "engine/train/tuning.h"
@@ -172,18 +173,37 @@ static Status forget_names(const Predictor *p, Query *query) {
     return allocated(tensors);
 }
 
-/* Brings a query's data to the columns that a bucket takes. False if the query has failed. */
+static Status encode(const Predictor *p, Query *query) {
+    Status status = OK;
+    Dataset data = query->data;
+    Encoding *encoding = NULL;
+    bool filled;
+    if (!encoding_is_needed(p->model, &data)) return OK;
+    data.scratch = NULL;
+    TRY(encoding_create(p->model, &data, &encoding));
+    query->declined = encoding_host_bytes(encoding) > MAX_OUTPUT_BYTES;
+    if (query->declined) goto done;
+    TRY(encoding_fill(encoding, NULL, &filled));
+    query->data.x = encoding_columns(encoding);
+    encoding_give_columns(encoding, &query->arena);
+done:
+    encoding_destroy(encoding);
+    return status;
+}
+
+/* Brings a query's data to the columns that a bucket takes. False if the query has ended. */
 static bool admit(Predictor *p, Query *query) {
     Status status = OK;
-    if (query->admitted) return !query->outcome;
+    if (query->admitted) return !query->outcome && !query->declined;
     query->admitted = true;
     if (!query->batch_size) query->batch_size = DEFAULT_BATCH_SIZE;
     if (query->is_encoded) return true;
     TRY(labels_match(p->model, USE_PREDICT, &query->arena, &query->data));
+    TRY(encode(p, query));
     TRY(forget_names(p, query));
 done:
     query->outcome = status;
-    return !status;
+    return !status && !query->declined;
 }
 
 static int64_t rows_left(const Query *query) {

@@ -11,6 +11,7 @@
 #include "engine/text/lookup.h"
 
 enum { MEMORY_BYTES = 16 << 20, PIECE_BYTES = 256 << 10, PAGE_BYTES = 4096, ELEMENT_BYTES = 4 };
+enum { REQUEST_ROWS = 1024, LEAST_WIDTH = 32 };
 
 /* A column that has to be computed. */
 typedef struct {
@@ -51,6 +52,9 @@ static Status find_width(Encoding *e, const Work *work, int64_t *width) {
         if (status) return in_row(status, work, row);
         *width = max_i64(*width, e->tokens.count);
     }
+    /* Padding changes no count, and with few widths, requests share their plans and batches. */
+    if (l && lookup_splits(l) && l->mode > MODE_ONE_HOT && e->rows <= REQUEST_ROWS)
+        *width = INT64_C(1) << (64 - __builtin_clzll((uint64_t)max_i64(*width, LEAST_WIDTH) - 1));
     return OK;
 }
 
@@ -89,6 +93,12 @@ done:
     return status;
 }
 
+bool encoding_is_needed(const Model *model, const Dataset *data) {
+    for (int i = 0; i < data->x.count; i++)
+        if (data->x.tensors[i].dtype == DTYPE_STRING) return true;
+    return model->lookup_calls || inputs_are_columns(model, data);
+}
+
 Status encoding_create(const Model *model, const Dataset *data, Encoding **created) {
     Status status = OK;
     Encoding *e = calloc(1, sizeof *e);
@@ -96,10 +106,8 @@ Status encoding_create(const Model *model, const Dataset *data, Encoding **creat
     *e = (Encoding){.rows = data->rows, .column_count = data->x.count, .descriptor = -1};
     TRY(allocated(e->columns = arena_copy(&e->arena, data->x.tensors,
                                           (size_t)data->x.count * sizeof *e->columns)));
-    bool needed = model->lookup_calls || inputs_are_columns(model, data);
-    for (int i = 0; i < data->x.count; i++) needed |= e->columns[i].dtype == DTYPE_STRING;
     /* A model's problems are for lowering to report, together with those that it finds. */
-    if (needed && !model->problems.total) TRY(plan_columns(e, model, data));
+    if (encoding_is_needed(model, data) && !model->problems.total) TRY(plan_columns(e, model, data));
     /* A step needs only the shape of strings, so any of their bytes can stand in for them. */
     for (int i = 0; i < e->column_count; i++)
         if (e->columns[i].dtype == DTYPE_STRING) e->columns[i].dtype = DTYPE_U8;
@@ -125,6 +133,10 @@ Columns encoding_columns(const Encoding *e) {
 
 int64_t encoding_host_bytes(const Encoding *e) {
     return e->scratch ? 0 : e->bytes;
+}
+
+void encoding_give_columns(Encoding *e, Arena *arena) {
+    arena_adopt(arena, &e->arena);
 }
 
 /* Filling */

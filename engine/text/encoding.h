@@ -14,6 +14,9 @@
 
 typedef struct Encoding Encoding;
 
+/* False if the dataset's own tensors would pass through. */
+bool encoding_is_needed(const Model *model, const Dataset *data);
+
 /* Finds the columns' shapes, for which it may have to count tokens, and takes no memory for them.
  */
 MUST_CHECK Status encoding_create(const Model *model, const Dataset *data, Encoding **encoding);
@@ -27,5 +30,7 @@ int64_t encoding_host_bytes(const Encoding *encoding);
 
 /* Works until it is `filled`, or `interrupt`, which may be NULL, is set. */
 MUST_CHECK Status encoding_fill(Encoding *encoding, const atomic_bool *interrupt, bool *filled);
+/* Leaves the columns of a filled encoding that has no `scratch` to `arena`. */
+void encoding_give_columns(Encoding *encoding, Arena *arena);
 
 #endif

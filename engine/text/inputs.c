@@ -4,7 +4,7 @@
 
 bool inputs_are_columns(const Model *model, const Dataset *data) {
     const HostTensor *x = data->x.tensors;
-    return model_inputs(model).count > 1 && data->origin && data->x.count == 1 && !*x->name &&
+    return data->origin && model_inputs(model).count > 1 && data->x.count == 1 && !*x->name &&
            shape_equal(x->shape, SHAPE(data->rows, data->origin->options.features.count));
 }
 

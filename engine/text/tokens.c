@@ -88,7 +88,8 @@ static void add_string(Tokens *t, Bytes string) {
 static Status add_integer(Tokens *t, const Input *input, int64_t index) {
     const HostTensor *x = &input->tensor;
     const double number = host_tensor_number(x, index * input->stride);
-    if (x->dtype != DTYPE_I64 && !(fabs(number) < 0x1p63))
+    const double limit = x->dtype == DTYPE_F64 ? 0x1p53 : 0x1p63; /* of what is exact */
+    if (x->dtype != DTYPE_I64 && !(fabs(number) < limit))
         return INVALID("%g is not an integer that can be looked up", number);
     if (input->stride > 1 && fabs(number) >= 0x1p24)
         return INVALID("%g may have lost digits as a float32; upload the table with split_features",

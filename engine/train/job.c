@@ -95,6 +95,12 @@ Status job_split(Job *job, int processes) {
     return lower_passes(job);
 }
 
+static Status encode(Job *job, int which, Dataset *data) {
+    Status status = encoding_create(job->model, data, &job->encodings[which]);
+    if (!status) data->x = encoding_columns(job->encodings[which]);
+    return status;
+}
+
 Status job_create(const JobOptions *options, Model *model, const Dataset *data,
                   const Dataset *validation, const JobListener *listener, Job **job) {
     Status status = OK;
@@ -111,6 +117,8 @@ Status job_create(const JobOptions *options, Model *model, const Dataset *data,
     Dataset own = *data, held_out = validation ? *validation : (Dataset){0};
     TRY(labels_match(model, o->use, &j->arena, &own));
     TRY(status_context(labels_match(model, USE_EVALUATE, &j->arena, &held_out), "validation data"));
+    TRY(encode(j, 0, &own));
+    if (validation) TRY(status_context(encode(j, 1, &held_out), "validation data"));
     TRY(add_passes(j, &own, validation ? &held_out : NULL));
     TRY(job_split(j, (int)(o->num_processes ?: !o->choose_processes)));
     if (o->reset_states && !stateful_has_state(&j->state))
@@ -139,6 +147,7 @@ void job_destroy(Job *job) {
     checkpoint_close(job->checkpoint);
     callbacks_destroy(job->callbacks);
     state_clear(&job->state);
+    for (int i = 0; i < COUNT_OF(job->encodings); i++) encoding_destroy(job->encodings[i]);
     model_destroy(job->model);
     arena_clear(&job->arena);
     arena_clear(&job->results);
@@ -160,6 +169,8 @@ static JobNeeds find_needs(const Job *job) {
     *(device->is_host ? &needs.host_bytes : &needs.device_bytes) = own;
     if (job->options.use == USE_FIT) needs.host_bytes += job->state.bytes; /* for the export */
     needs.host_bytes += callbacks_host_bytes(job->callbacks);
+    for (int i = 0; i < COUNT_OF(job->encodings) && job->encodings[i]; i++)
+        needs.host_bytes += encoding_host_bytes(job->encodings[i]);
     FOR_ALL_PASSES (pass, job) {
         if (!device->is_host) needs.device_bytes += feed_device_bytes(&pass->data);
         if (pass->data.half_batches) needs.host_bytes += feed_device_bytes(&pass->data);

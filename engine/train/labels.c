@@ -7,6 +7,7 @@
 static Status check_columns(const ReadOptions *model, const ReadOptions *data) {
     const Names known = model->features, given = data->features;
     if (!known.count || !given.count || model->no_header || data->no_header) return OK;
+    if (model->split_features || data->split_features) return OK; /* they match inputs by name */
     bool same = known.count == given.count;
     for (int i = 0; same && i < known.count; i++)
         same = strcmp(word_key(known.items[i]).text, word_key(given.items[i]).text) == 0;
@@ -60,7 +61,7 @@ Status labels_match(Model *model, ModelUse use, Arena *arena, Dataset *data) {
     int32_t *numbers = ARENA_NEW(arena, int32_t, given.count);
     int unknown = -1;
     TRY(allocated(numbers));
-    if (use != USE_FIT) TRY(check_columns(model_data_options(model), &data->origin->options));
+    if (use != USE_FIT && model_inputs(model).count <= 1) TRY(check_columns(model_data_options(model), &data->origin->options));
     if (use != USE_PREDICT && known.count && given.count) {
         TRY(find_numbers(known, given, numbers, &unknown));
         if (use != USE_FIT && unknown >= 0)

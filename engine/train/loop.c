@@ -87,8 +87,16 @@ static Status start(Job *job, const atomic_bool *interrupt) {
     return instance_create(job->stream, &job->state, job_work_bytes(job), &job->instance);
 }
 
+static Status fill_encodings(Job *job, const atomic_bool *interrupt, bool *filled) {
+    Status status = encoding_fill(job->encodings[0], interrupt, filled);
+    if (status || !*filled || !job->encodings[1]) return status;
+    return status_context(encoding_fill(job->encodings[1], interrupt, filled), "validation data");
+}
+
 static Status load(Job *job, const atomic_bool *interrupt) {
-    Status status = OK;
+    bool filled = false;
+    Status status = fill_encodings(job, interrupt, &filled);
+    if (status || !filled) return status;
     bool loaded = true;
     TRY(job->checkpoint
             ? checkpoint_load_weights(job)

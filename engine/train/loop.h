@@ -2,6 +2,7 @@
 #ifndef ENGINE_TRAIN_LOOP_H
 #define ENGINE_TRAIN_LOOP_H
 
+#include "engine/text/encoding.h"
 #include "engine/train/callbacks.h"
 #include "engine/train/checkpoint.h"
 #include "engine/train/pace.h"
@@ -30,6 +31,7 @@ struct Job {
      * the first epoch, to fill their caches. */
     Pass passes[4];
     int pass_count, filler_count;
+    Encoding *encodings[2]; /* of the data, and of the validation data if that is other data */
     Callbacks *callbacks;
     Arena arena, results;
 

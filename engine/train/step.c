@@ -48,15 +48,26 @@ static Value *probe(Graph *g, const Port *port) {
     shape.dims[0] = PROBE_ROWS;
     for (int i = 0; i < shape.rank; i++)
         if (shape.dims[i] < 0) return NULL;
-    return graph_broadcast(g, graph_cast(g, graph_scalar(g, 0), port->dtype), shape);
+    const DType dtype = port->dtype == DTYPE_STRING ? DTYPE_I32 : port->dtype;
+    return graph_broadcast(g, graph_cast(g, graph_scalar(g, 0), dtype), shape);
+}
+
+/* Gives the lookup layers the last columns of x, and counts those before them. */
+static int take_codes(Builder *b) {
+    const int given = (int)max_i64(b->batch->x_count - model_lookup_calls(b->model), 0);
+    for (int i = given; i < b->batch->x_count; i++) {
+        Value **place = PUSH(b, b->lowering.codes, b->lowering.code_count);
+        if (place) *place = b->batch->x[i].value;
+    }
+    return given;
 }
 
 static Tensor *forward(Builder *b, bool training) {
     const Ports ports = {b->network->input_ports, b->network->input_count};
     Tensor *inputs = NEW(b, Tensor, ports.count);
     if (!inputs) return NULL;
-    Value **columns =
-        b->batch ? match_columns(b, "inputs", ports, b->batch->x, b->batch->x_count) : NULL;
+    const int given = b->batch ? take_codes(b) : 0;
+    Value **columns = b->batch ? match_columns(b, "inputs", ports, b->batch->x, given) : NULL;
     for (int i = 0; i < ports.count; i++) {
         inputs[i].value = columns    ? columns[i]
                           : b->batch ? NULL

@@ -98,7 +98,10 @@ Status recipe_make_job(const Recipe *recipe, Model *model, const Files *files,
             model_destroy(model);
             return status;
         }
-        datasets[i] = &data->files[i]->dataset;
+        DatasetFile *file = data->files[i];
+        file->dataset.scratch =
+            arena_printf(&file->arena, "%s", files_incoming_path(files, "").text);
+        datasets[i] = &file->dataset;
     }
     return job_create(&recipe->options, model, datasets[DATA_MAIN], datasets[DATA_VALIDATION],
                       listener, job);

@@ -24,6 +24,8 @@ Status options_from_message(const Fitd__V1__ReadOptions *m, ReadOptions *options
         .delimiter = text_of(m->delimiter),
         .decimal = text_of(m->decimal),
         .no_header = m->no_header,
+        .text_features = names_of(m->text_features, m->n_text_features),
+        .split_features = m->split_features,
         .image_height = m->image_height,
         .image_width = m->image_width,
         .color_mode = text_of(m->color_mode),
@@ -45,6 +47,9 @@ Status options_to_message(const ReadOptions *o, Arena *arena, Fitd__V1__ReadOpti
     m.class_names = (char **)o->class_names.items;
     m.n_class_names = (size_t)o->class_names.count;
     m.no_header = o->no_header;
+    m.text_features = (char **)o->text_features.items;
+    m.n_text_features = (size_t)o->text_features.count;
+    m.split_features = o->split_features;
     m.image_height = (int32_t)o->image_height;
     m.image_width = (int32_t)o->image_width;
     m.color_mode = (char *)o->color_mode;
@@ -84,6 +89,32 @@ static void take_image_shape(Ports inputs, ReadOptions *like) {
     like->image_width = shape.dims[2];
 }
 
+static bool takes_one_value(const Port *port) {
+    return port->shape.rank == 1 || (port->shape.rank == 2 && port->shape.dims[1] == 1);
+}
+
+/* Inputs that each take one value name a table's columns, unless training has used others. A lone
+ * input has its name by chance more often than not, so it chooses no column. */
+static Status take_columns(Ports inputs, Arena *arena, ReadOptions *like) {
+    const char **names = ARENA_NEW(arena, const char *, 2 * inputs.count);
+    json_t *trained = names_index(like->features);
+    Status status = names && trained ? OK : status_out_of_memory();
+    Names texts = {names ? names + inputs.count : NULL, 0};
+    bool suits = !status && inputs.count > 0 && inputs.count <= DATASET_MAX_TENSORS;
+    for (int i = 0; suits && i < inputs.count; i++) {
+        const Port *port = &inputs.ports[i];
+        suits = takes_one_value(port) && (!like->features.count || json_object_get(trained, port->name));
+        if (!(names[i] = arena_printf(arena, "%s", port->name))) suits = !(status = status_out_of_memory());
+        if (port->dtype == DTYPE_STRING) names[inputs.count + texts.count++] = names[i];
+    }
+    json_decref(trained);
+    if (!suits || (inputs.count == 1 && !texts.count)) return status;
+    if (inputs.count > 1) like->features = (Names){names, inputs.count};
+    like->text_features = texts;
+    like->split_features = true;
+    return OK;
+}
+
 Status options_of_model(RpcCall *call, const ModelSource *source, ReadOptions *like) {
     Status status = OK;
     const Services *services = services_of(call);
@@ -96,6 +127,7 @@ Status options_of_model(RpcCall *call, const ModelSource *source, ReadOptions *l
     TRY(model_create(archive, NULL, limits, &model));
     TRY(read_options_copy(model_data_options(model), rpc_scratch(call), like));
     take_image_shape(model_inputs(model), like);
+    TRY(take_columns(model_inputs(model), rpc_scratch(call), like));
 done:
     model_destroy(model);
     return status;

@@ -15,7 +15,7 @@ MUST_CHECK Status options_to_message(const ReadOptions *options, Arena *arena,
 /* With the server's limits, and cancelled along with the call. */
 ImportSpec import_spec_of(RpcCall *call);
 
-/* The options of the model's training data, with the size of the images that it takes. */
+/* The options of the model's training data, with the images or columns that it takes. */
 MUST_CHECK Status options_of_model(RpcCall *call, const ModelSource *source, ReadOptions *like);
 
 /* Reads files that came in a request, for the recipe's model and use. Large images wait for their

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
+#include <utf8proc.h>
 
 #include "engine/data/readers/bundle.h"
 
@@ -14,6 +15,7 @@ typedef struct {
     bool big_endian, fortran_order;
     Shape shape;
     Bytes elements;
+    int character_bytes; /* in strings, which are padded with zeros: 1, or 4 for UTF-32 */
 } Array;
 
 /* Copies `rows` rows from `row` on, and of each the `count` elements from `first` on. In Fortran
@@ -77,6 +79,43 @@ done:
     return status;
 }
 
+/* Gives an element of text as UTF-8, in place of its copy. */
+static Status decode_string(const Array *a, uint8_t *text, int64_t *size) {
+    const int width = a->character_bytes;
+    int64_t count = a->element_bytes / width;
+    while (count > 0 && load_number(text + (count - 1) * width, width, false) == 0) count--;
+    *size = width == 1 ? count : 0;
+    for (int64_t i = 0; width > 1 && i < count; i++) {
+        const int32_t c = (int32_t)load_number(text + i * width, width, a->big_endian);
+        if (!utf8proc_codepoint_valid(c)) return INVALID("the array's text is not Unicode");
+        *size += utf8proc_encode_char(c, text + *size);
+    }
+    return OK;
+}
+
+static Status add_strings(Import *import, const Array *a, Columns *columns) {
+    Status status = OK;
+    const int64_t rows = a->shape.dims[0], width = shape_elements(a->shape) / rows;
+    HostTensor tensor = {"", DTYPE_STRING, a->shape, NULL};
+    Spool *spool;
+    Bytes packed = {0};
+    uint8_t *text = ARENA_NEW(&import->arena, uint8_t, a->element_bytes);
+    TRY(allocated(text));
+    TRY(spool_create(import, &spool));
+    for (int64_t i = 0, size = 0; i < rows * width; i++) {
+        copy_tile(a, i / width, 1, i % width, 1, text);
+        TRY(decode_string(a, text, &size));
+        TRY(spool_begin_string(spool, size));
+        TRY(spool_write(spool, text, size));
+        TRY(import_advance(import, a->element_bytes));
+    }
+    TRY(spool_finish(spool, &packed));
+    TRY(import_elements(import, &packed, &tensor));
+    TRY(import_add(import, columns, DTYPE_STRING, a->shape, tensor.data));
+done:
+    return status;
+}
+
 static Status add_array(Import *import, const Array *a, Columns *columns) {
     Status status = OK;
     int64_t bytes;
@@ -90,6 +129,7 @@ static Status add_array(Import *import, const Array *a, Columns *columns) {
         return INVALID("the file %s: shape %s takes %" PRId64 " bytes, and it has %" PRId64,
                        bytes > a->elements.size ? "is cut off" : "holds more than one array",
                        shape_text(a->shape).text, bytes, a->elements.size);
+    if (a->dtype == DTYPE_STRING) return add_strings(import, a, columns);
     Bytes elements = a->elements;
     const int size = dtype_size(a->dtype);
     if ((a->big_endian && size > 1) || a->fortran_order || a->dtype == DTYPE_BOOL ||
@@ -126,7 +166,7 @@ Status read_idx(Import *import, Bytes file, Dataset *dataset) {
         return INVALID("the array has rank %d, and the limit is %d", rank, MAX_RANK);
     if (file.size < 4 + 4 * rank) return INVALID("the file is cut off");
     Array a = {dtype, dtype_size(dtype), true,
-               false, {.rank = rank},    bytes_from(file, 4 + 4 * rank)};
+               false, {.rank = rank},    bytes_from(file, 4 + 4 * rank), 0};
     for (int i = 0; i < rank; i++)
         a.shape.dims[i] = (int64_t)load_number(file.data + 4 + 4 * i, 4, true);
     return add_array(import, &a, &dataset->x);
@@ -183,12 +223,19 @@ static Status parse_descr(const char *descr, Array *a) {
         return OK;
     }
     if (!isalpha((unsigned char)*descr)) return bad_header();
+    if (strchr("US", *descr)) {
+        const long characters = strtol(descr + 1, NULL, 10);
+        if (characters < 1 || characters > INT32_MAX / 4) return bad_header();
+        a->dtype = DTYPE_STRING;
+        a->character_bytes = *descr == 'U' ? 4 : 1;
+        a->element_bytes = (int)characters * a->character_bytes;
+        return OK;
+    }
     const char *what = *descr == 'O'          ? "pickled Python objects"
                        : *descr == 'c'        ? "complex numbers"
-                       : strchr("US", *descr) ? "text"
                        : strchr("Mm", *descr) ? "dates or times"
                                               : "elements of an unknown type";
-    return INVALID("the array holds %s (dtype %.*s), and must hold real numbers", what,
+    return INVALID("the array holds %s (dtype %.*s), and must hold real numbers or text", what,
                    (int)min_i64((int64_t)length, 16), descr);
 }
 

@@ -104,6 +104,22 @@ Word cell_word(const Cell *cell) {
     return word;
 }
 
+Status cell_write(const Cell *cell, Spool *spool) {
+    Status status = OK;
+    Bytes text = cell->text;
+    int64_t quotes = 0;
+    for (int64_t i = 0; cell->quoted && i < text.size; i++) quotes += text.data[i] == '"';
+    TRY(spool_begin_string(spool, text.size - quotes / 2));
+    for (; quotes > 0; quotes -= 2) {
+        const uint8_t *quote = memchr(text.data, '"', (size_t)text.size);
+        TRY(spool_write(spool, text.data, quote + 1 - text.data));
+        text = bytes_from(text, quote + 2 - text.data);
+    }
+    TRY(spool_write(spool, text.data, text.size));
+done:
+    return status;
+}
+
 /* How well a delimiter suits the start of the text, and where the table would begin. */
 typedef struct {
     char delimiter;

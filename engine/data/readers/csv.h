@@ -33,5 +33,7 @@ MUST_CHECK Status csv_next(Csv *csv);
 
 /* A cell's text, with single quotes and composed accents. */
 Word cell_word(const Cell *cell);
+/* Writes all of it as a packed string, with single quotes. */
+MUST_CHECK Status cell_write(const Cell *cell, Spool *spool);
 
 #endif

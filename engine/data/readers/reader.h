@@ -59,8 +59,8 @@ MUST_CHECK Status spool_create(Import *import, Spool **spool);
 MUST_CHECK Status spool_write(void *spool, const void *bytes, int64_t count); /* a ByteSink */
 MUST_CHECK Status spool_finish(Spool *spool, Bytes *bytes);
 
-/* Writes a string in its packed form. */
-MUST_CHECK Status spool_write_string(Spool *spool, Bytes string);
+/* Starts a packed string, whose `size` bytes the caller then writes. */
+MUST_CHECK Status spool_begin_string(Spool *spool, int64_t size);
 /* Takes the elements of a tensor that has its type and shape off `elements`. Strings are packed. */
 MUST_CHECK Status import_elements(Import *import, Bytes *elements, HostTensor *tensor);
 

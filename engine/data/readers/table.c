@@ -1,4 +1,5 @@
-/* A table as a dataset: its features as one float32 matrix, and its targets as numbers or classes.
+/* A table as a dataset: its features as one float32 matrix, or as a tensor each if they are split or
+ * some are text, and its targets as numbers or classes.
  *
  * The rows are read twice. The first time finds what only the whole file can tell: its decimal
  * mark, and whether its target is text. Whatever is open to doubt is an error with its place. */
@@ -7,6 +8,8 @@
 #include <strings.h>
 
 #include "engine/data/readers/csv.h"
+
+enum { SAMPLE_ROWS = 1000 };
 
 /* A cell and its column, remembered for a message. Its line is 0 if there is none. */
 typedef struct {
@@ -25,6 +28,8 @@ typedef struct {
     Names classes;  /* given at first, or else found */
     json_t *labels; /* from each label to its first line, and later to its class */
     char decimal;
+    bool *is_text; /* of each feature */
+    bool split;
 
     /* What the first reading finds: */
     int64_t rows;
@@ -159,6 +164,67 @@ done:
     return status;
 }
 
+/* Text */
+
+static bool is_missing(Bytes text) {
+    return text.size == 0 || is_among(text, missing_words, COUNT_OF(missing_words));
+}
+
+static bool is_truth(Bytes text) {
+    return is_word(text, "true") || is_word(text, "false");
+}
+
+/* By majority, so that a slip among numbers is an error with its place. */
+static Status guess_text(Table *t) {
+    Status status = OK;
+    int *votes = ARENA_NEW(&t->import->arena, int, t->features);
+    TRY(allocated(votes));
+    t->csv.place = t->first_row;
+    for (int row = 0; row < SAMPLE_ROWS; row++) {
+        TRY(csv_next(&t->csv));
+        for (int i = 0; t->csv.count > 0 && i < t->features; i++) {
+            const Bytes text = cell_at(t, t->columns[i]).cell.text;
+            if (!is_missing(text)) votes[i] += is_number(text) || is_truth(text) ? -1 : 1;
+        }
+    }
+    for (int i = 0; i < t->features; i++) t->is_text[i] = votes[i] > 0;
+done:
+    return status;
+}
+
+/* Gives the first of the names that is no feature, or NULL. */
+static const char *mark_text(Table *t, Names names) {
+    const char *stray = NULL;
+    for (int k = names.count - 1; k >= 0; k--) {
+        const Word key = word_key(names.items[k]);
+        int i = 0;
+        while (i < t->features && strcmp(word_key(t->names.items[t->columns[i]]).text, key.text) != 0) i++;
+        if (i < t->features)
+            t->is_text[i] = true;
+        else
+            stray = names.items[k];
+    }
+    return stray;
+}
+
+/* Where the features are those of other data, so are their types. */
+static Status choose_text(Table *t, bool like_other) {
+    Status status = OK;
+    const ReadOptions *options = &t->import->spec.options, *like = &t->import->spec.like;
+    const bool few = t->features < DATASET_MAX_TENSORS;
+    TRY(allocated(t->is_text = ARENA_NEW(&t->import->arena, bool, t->features)));
+    t->split = options->split_features || options->text_features.count || like->split_features;
+    if (t->split && (!few || options->text_features.count + like->text_features.count > 2 * DATASET_MAX_TENSORS))
+        return INVALID("a table that has text or is split must have under %d features", DATASET_MAX_TENSORS);
+    if (!like_other && few) TRY(guess_text(t));
+    mark_text(t, like->text_features);
+    const char *stray = mark_text(t, options->text_features);
+    if (stray) return INVALID("text_features has \"%s\", which is not one of the features", stray);
+    for (int i = 0; i < t->features; i++) t->split |= t->is_text[i];
+done:
+    return status;
+}
+
 /* The first reading */
 
 static void sight(Sighting *first, Sighting place) {
@@ -195,29 +261,28 @@ static Status survey_label(Table *t, Sighting place) {
     return OK;
 }
 
-static Status survey_cell(Table *t, Sighting place, bool is_target) {
+static Status survey_cell(Table *t, Sighting place, bool is_target, bool is_text) {
     const Bytes text = place.cell.text;
-    if (text.size == 0) return FAIL(t, place, "the value is missing");
     if (place.cell.stray_quote) return FAIL(t, place, "a quote is not closed at the cell's end");
+    if (is_text) return OK;
+    if (text.size == 0) return FAIL(t, place, "the value is missing");
     if (is_target && t->classes.count) return survey_label(t, place);
     if (survey_number(t, place)) {
         if (is_target) sight(&t->number, place);
         return OK;
     }
     const bool may_be_label = is_target && t->targets == 1;
-    if (is_among(text, missing_words, COUNT_OF(missing_words)))
+    if (is_missing(text))
         return FAIL(t, place, "the value is missing (\"%.60s\")%s", SHOWN(place),
                     may_be_label ? "; if that is a class, list the classes in class_names" : "");
     if (may_be_label) {
         sight(&t->text, place);
         return survey_label(t, place);
     }
-    if (is_word(text, "true") || is_word(text, "false")) return OK;
-    const bool whole_column = t->rows == 0 && !t->chosen && !is_target;
+    if (is_truth(text)) return OK;
+    const bool may_be_text = !is_target && !t->import->spec.like.features.count;
     return FAIL(t, place, "\"%.60s\" is not a number%s", SHOWN(place),
-                whole_column ? "; name a column of labels as target, or leave the column out of "
-                               "features"
-                             : "");
+                may_be_text ? "; if the column is text, name it in text_features" : "");
 }
 
 static Status survey_row(Table *t) {
@@ -228,7 +293,7 @@ static Status survey_row(Table *t) {
             return FAIL(t, cell_at(t, i), "\"%.60s\" is in a column that has no name",
                         cell_word(&csv->cells[i]).text);
     for (int i = 0; i < t->features + t->targets; i++)
-        TRY(survey_cell(t, cell_at(t, t->columns[i]), i >= t->features));
+        TRY(survey_cell(t, cell_at(t, t->columns[i]), i >= t->features, i < t->features && t->is_text[i]));
 done:
     return status;
 }
@@ -332,15 +397,66 @@ static Status read_number(const Table *t, int column, double *value) {
     return OK;
 }
 
-/* Targets are written as both types, since the last row may decide between them. */
-static Status convert_row(Table *t, float *row, Spool *x, Spool *reals, Spool *wholes) {
+/* Split features are written as `import_rows` takes them, with numbers as doubles. */
+static Status convert_features(const Table *t, float *row, Spool *x) {
     Status status = OK;
-    double value;
+    double value = 0;
     for (int i = 0; i < t->features; i++) {
+        if (t->is_text[i]) {
+            const Sighting place = cell_at(t, t->columns[i]);
+            TRY(cell_write(&place.cell, x));
+            continue;
+        }
         TRY(read_number(t, t->columns[i], &value));
         row[i] = (float)value;
+        if (t->split) TRY(spool_write(x, &value, sizeof value));
     }
-    TRY(spool_write(x, row, t->features * (int64_t)sizeof *row));
+    if (!t->split) TRY(spool_write(x, row, t->features * (int64_t)sizeof *row));
+done:
+    return status;
+}
+
+/* Makes a column of doubles int32 if that loses nothing. Steps take ids as they are stored. */
+static Status narrow(Import *import, HostTensor *column) {
+    Status status = OK;
+    const double *values = column->data;
+    Spool *spool;
+    Bytes bytes = {0};
+    for (int64_t i = 0; i < column->shape.dims[0]; i++) {
+        if (values[i] != floor(values[i]) || fabs(values[i]) > INT32_MAX) return OK;
+        TRY(import_advance(import, sizeof *values));
+    }
+    TRY(spool_create(import, &spool));
+    for (int64_t i = 0; i < column->shape.dims[0]; i++)
+        TRY(spool_write(spool, &(int32_t){(int32_t)values[i]}, sizeof(int32_t)));
+    TRY(spool_finish(spool, &bytes));
+    *column = (HostTensor){column->name, DTYPE_I32, column->shape, (void *)bytes.data};
+done:
+    return status;
+}
+
+static Status add_features(const Table *t, Bytes rows, Dataset *dataset) {
+    Status status = OK;
+    Import *import = t->import;
+    if (!t->split)
+        return import_add(import, &dataset->x, DTYPE_F32, SHAPE(t->rows, t->features), rows.data);
+    HostTensor *x = ARENA_NEW(&import->arena, HostTensor, t->features);
+    TRY(allocated(x));
+    for (int i = 0; i < t->features; i++)
+        x[i] = (HostTensor){import->origin.options.features.items[i],
+                            t->is_text[i] ? DTYPE_STRING : DTYPE_F64, SHAPE(1, 1), NULL};
+    dataset->x = (Columns){x, t->features};
+    TRY(import_rows(import, dataset, rows));
+    for (int i = 0; i < t->features; i++)
+        if (!t->is_text[i]) TRY(narrow(import, &x[i]));
+done:
+    return status;
+}
+
+/* They are written as both types, since the last row may decide between them. */
+static Status convert_targets(Table *t, Spool *reals, Spool *wholes) {
+    Status status = OK;
+    double value;
     for (int i = t->features; i < t->features + t->targets; i++) {
         const Sighting place = cell_at(t, t->columns[i]);
         if (t->classes.count)
@@ -368,10 +484,11 @@ static Status convert(Table *t, Dataset *dataset) {
     t->csv.place = t->first_row;
     for (int64_t i = 0; i < t->rows; i++) {
         TRY(csv_next(&t->csv));
-        TRY(convert_row(t, row, x, reals, wholes));
+        TRY(convert_features(t, row, x));
+        TRY(convert_targets(t, reals, wholes));
     }
     TRY(spool_finish(x, &bytes));
-    TRY(import_add(import, &dataset->x, DTYPE_F32, SHAPE(t->rows, t->features), bytes.data));
+    TRY(add_features(t, bytes, dataset));
     if (t->targets == 0) return OK;
     TRY(spool_finish(t->fractions ? reals : wholes, &bytes));
     TRY(import_add(import, &dataset->y, t->fractions ? DTYPE_F32 : DTYPE_I32,
@@ -384,9 +501,16 @@ done:
 static Status describe(const Table *t, Names features, Names target) {
     ReadOptions *origin = &t->import->origin.options;
     const char **names = ARENA_NEW(&t->import->arena, const char *, t->features);
-    if (!names) return status_out_of_memory();
-    for (int i = 0; i < t->features; i++) names[i] = t->names.items[t->columns[i]];
-    *origin = (ReadOptions){.features = t->chosen ? features : (Names){names, t->features},
+    const char **texts = ARENA_NEW(&t->import->arena, const char *, t->features);
+    int text_count = 0;
+    if (!names || !texts) return status_out_of_memory();
+    for (int i = 0; i < t->features; i++) {
+        names[i] = t->chosen ? features.items[i] : t->names.items[t->columns[i]];
+        if (t->is_text[i]) texts[text_count++] = names[i];
+    }
+    *origin = (ReadOptions){.features = {names, t->features},
+                            .text_features = {texts, text_count},
+                            .split_features = t->split,
                             .target = {target.items, t->targets},
                             .class_names = t->classes,
                             .no_header = t->import->spec.options.no_header};
@@ -424,6 +548,7 @@ Status read_table(Import *import, Bytes file, Dataset *dataset) {
     TRY(read_names(&t,
                    known && is_number((Bytes){(const uint8_t *)known, (int64_t)strlen(known)})));
     TRY(choose_columns(&t, features, target));
+    TRY(choose_text(&t, features.count && !options->features.count));
     TRY(index_given_classes(&t));
     TRY(survey(&t));
     TRY(choose_decimal_mark(&t));
