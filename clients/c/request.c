@@ -21,9 +21,9 @@ static const struct {
     USE(optimizer, FOR_SCORES | FOR_CHECK),
     USE(loss, FOR_SCORES | FOR_CHECK),
     USE(metrics, FOR_SCORES | FOR_CHECK),
-    USE(data, FOR_JOB | FOR_PREDICT),
-    USE(dataset_id, FOR_JOB | FOR_PREDICT),
-    USE(files, FOR_JOB | FOR_PREDICT),
+    USE(data, FOR_JOB | FOR_PREDICT | FOR_ADAPT),
+    USE(dataset_id, FOR_JOB | FOR_PREDICT | FOR_ADAPT),
+    USE(files, FOR_JOB | FOR_PREDICT | FOR_ADAPT),
     USE(batch_size, FOR_JOB | FOR_PREDICT),
     USE(epochs, FOR_FIT),
     USE(no_shuffle, FOR_FIT),
@@ -98,6 +98,39 @@ static Status set_yield(const char *text, Fitd__V1__ExecutionOptions *execution)
                    text);
 }
 
+bool tensor_sent_bytes(const fitd_tensor *tensor, int64_t *bytes) {
+    if (!tensor_bytes(tensor, bytes)) return false;
+    if (tensor->dtype != FITD_STRING) return true;
+    const fitd_bytes *strings = tensor->data;
+    const int64_t count = *bytes / (int64_t)sizeof *strings;
+    *bytes = 0;
+    for (int64_t i = 0; i < count; i++)
+        if (!strings || strings[i].size > UINT32_MAX || (strings[i].size && !strings[i].bytes) ||
+            !checked_add(*bytes, (int64_t)(sizeof(uint32_t) + strings[i].size), bytes))
+            return false;
+    return true;
+}
+
+Status tensor_send(const fitd_tensor *tensor, ElementSink *sink, void *context) {
+    Status status = OK;
+    int64_t bytes;
+    tensor_bytes(tensor, &bytes);
+    if (tensor->dtype != FITD_STRING) return bytes ? sink(context, tensor->data, (size_t)bytes) : OK;
+    for (const fitd_bytes *string = tensor->data; bytes > 0; string++, bytes -= sizeof *string) {
+        TRY(sink(context, &(uint32_t){(uint32_t)string->size}, sizeof(uint32_t)));
+        if (string->size) TRY(sink(context, string->bytes, string->size));
+    }
+done:
+    return status;
+}
+
+static Status append(void *data, const void *bytes, size_t size) {
+    ProtobufCBinaryData *packed = data;
+    memcpy(packed->data + packed->len, bytes, size);
+    packed->len += size;
+    return OK;
+}
+
 Status data_check(const fitd_data *given, bool needs_elements, fitd_data *data, int64_t *bytes) {
     Status status = OK;
     *bytes = 0;
@@ -112,7 +145,9 @@ Status data_check(const fitd_data *given, bool needs_elements, fitd_data *data, 
         const char *side = i < x ? "x" : i < x_and_y ? "y" : "sample_weight";
         size_t index = i - (i < x ? 0 : i < x_and_y ? x : x_and_y);
         int64_t size;
-        if (!tensor_bytes(tensor, &size) || !checked_add(*bytes, size, bytes))
+        if (tensor->dtype == FITD_STRING && (!needs_elements || !tensor->data))
+            TRY(INVALID("%s[%zu] has strings, which must all be in memory", side, index));
+        if (!tensor_sent_bytes(tensor, &size) || !checked_add(*bytes, size, bytes))
             TRY(INVALID("%s[%zu] has an impossible dtype, rank or shape", side, index));
         if (needs_elements && size && !tensor->data)
             TRY(INVALID("%s[%zu] has no data", side, index));
@@ -130,7 +165,7 @@ static Status inline_tensors(Arena *arena, const fitd_data *data, Fitd__V1__Tens
     for (size_t i = 0; i < count; i++) {
         const fitd_tensor *given = data_tensor(data, i);
         int64_t bytes;
-        tensor_bytes(given, &bytes);
+        tensor_sent_bytes(given, &bytes);
         list[i] = &tensors[i];
         fitd__v1__tensor__init(list[i]);
         list[i]->name = (char *)given->name;
@@ -138,6 +173,10 @@ static Status inline_tensors(Arena *arena, const fitd_data *data, Fitd__V1__Tens
         list[i]->n_shape = (size_t)given->rank;
         list[i]->shape = (int64_t *)given->shape;
         list[i]->data = (ProtobufCBinaryData){(size_t)bytes, (uint8_t *)given->data};
+        if (given->dtype != FITD_STRING) continue;
+        list[i]->data = (ProtobufCBinaryData){0, ARENA_NEW(arena, uint8_t, bytes)};
+        Status status = list[i]->data.data ? tensor_send(given, append, &list[i]->data) : status_out_of_memory();
+        if (status) return status;
     }
     **message = (Fitd__V1__Tensors){PROTOBUF_C_MESSAGE_INIT(&fitd__v1__tensors__descriptor),
                                     data->x_count,
@@ -193,7 +232,7 @@ static Status prepare_files(fitd_client *client, const fitd_files *given, Purpos
     if (files.like_model_id || files.like_job_id || files.like_dataset_id || files.like_published)
         return INVALID("the files of a request are read like its own model");
     if (files.path || files.y_path) {
-        files.inputs_only |= (purpose & (FOR_PREDICT | FOR_PREDICT_JOB)) != 0;
+        files.inputs_only |= (purpose & (FOR_PREDICT | FOR_PREDICT_JOB | FOR_ADAPT)) != 0;
         TRY(files_upload(client, &files, &request->model, FITD_TEMPORARY, &uploaded));
         source->source_case = FITD__V1__DATA_SOURCE__SOURCE_DATASET_ID;
         TRY(allocated(source->dataset_id = arena_printf(arena, "%s", uploaded->id)));

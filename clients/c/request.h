@@ -17,6 +17,7 @@ typedef enum {
     FOR_CHECK = 8,
     FOR_PUBLISH = 16,
     FOR_PREDICT_JOB = 32,
+    FOR_ADAPT = 256,
 } Purpose;
 
 /* Every call's message is made of parts of a FitRequest, so that is what a request becomes. */
@@ -37,6 +38,12 @@ MUST_CHECK Status request_prepare(fitd_client *client, const fitd_request *given
 /* Checks a caller's data, copies it to `data`, and counts its bytes. */
 MUST_CHECK Status data_check(const fitd_data *given, bool needs_elements, fitd_data *data,
                              int64_t *bytes);
+
+/* Passes a checked tensor's elements to `sink` as the API has them, in pieces. */
+typedef Status ElementSink(void *context, const void *bytes, size_t size);
+MUST_CHECK Status tensor_send(const fitd_tensor *tensor, ElementSink *sink, void *context);
+/* The size of those. False if the tensor is impossible, or has strings and not their data. */
+bool tensor_sent_bytes(const fitd_tensor *tensor, int64_t *bytes);
 
 MUST_CHECK Status flags_check(uint32_t flags, uint32_t known);
 

@@ -44,6 +44,7 @@ static const struct {
     [FITD_UINT32] = {"uint32", 4},
     [FITD_UINT64] = {"uint64", 8},
     [FITD_BOOL] = {"bool", 1},
+    [FITD_STRING] = {"string", sizeof(fitd_bytes)},
 };
 
 size_t fitd_dtype_size(fitd_dtype dtype) {
@@ -247,6 +248,25 @@ done:
     return status;
 }
 
+static Status take_strings(Arena *arena, const Fitd__V1__Tensor *sent, fitd_tensor *tensor) {
+    fitd_bytes *strings = NULL, *string;
+    int64_t count = 0, bytes;
+    for (size_t i = 0; i < sent->n_strings; i++) {
+        if (!(string = ARENA_PUSH(arena, strings, count))) return status_out_of_memory();
+        *string = (fitd_bytes){sent->strings[i], strlen(sent->strings[i])};
+    }
+    uint32_t size;
+    for (size_t at = 0; at + sizeof size <= sent->data.len; at += sizeof size + size) {
+        memcpy(&size, sent->data.data + at, sizeof size);
+        if (size > sent->data.len - at - sizeof size) break;
+        if (!(string = ARENA_PUSH(arena, strings, count))) return status_out_of_memory();
+        *string = (fitd_bytes){sent->data.data + at + sizeof size, size};
+    }
+    tensor->data = strings;
+    if (tensor_bytes(tensor, &bytes) && bytes == count * (int64_t)sizeof *strings) return OK;
+    return bad_reply("a tensor whose strings do not fit its shape");
+}
+
 static Status take_tensors(Arena *arena, Fitd__V1__Tensor *const *messages, size_t count,
                            const fitd_tensor **taken, size_t *taken_count) {
     Status status = OK;
@@ -258,6 +278,10 @@ static Status take_tensors(Arena *arena, Fitd__V1__Tensor *const *messages, size
         const size_t size = sent->n_values ? sent->n_values * sizeof(double) : sent->data.len;
         int64_t bytes;
         TRY(describe(&tensors[i], sent->name, sent->dtype, sent->shape, sent->n_shape));
+        if (tensors[i].dtype == FITD_STRING) {
+            TRY(take_strings(arena, sent, &tensors[i]));
+            continue;
+        }
         if (sent->n_values) tensors[i].dtype = FITD_FLOAT64;
         if (!tensor_bytes(&tensors[i], &bytes) || (size_t)bytes != size)
             TRY(bad_reply("a tensor whose data does not fit its shape"));

@@ -35,6 +35,7 @@ static Status describe_tensors(const fitd_data *data, Arena *arena, Header *head
         list[i]->dtype = (Fitd__V1__DataType)tensor->dtype;
         list[i]->n_shape = (size_t)tensor->rank;
         list[i]->shape = (int64_t *)tensor->shape;
+        if (tensor->dtype == FITD_STRING) tensor_sent_bytes(tensor, &list[i]->size_bytes);
     }
     Fitd__V1__RawTensors raw = {PROTOBUF_C_MESSAGE_INIT(&fitd__v1__raw_tensors__descriptor),
                                 data->x_count,
@@ -157,11 +158,8 @@ static Status read_all(Transfer *t) {
     Status status = OK;
     const fitd_files *files = t->files;
     t->position = 0;
-    for (size_t i = 0; t->data && i < data_tensor_count(t->data); i++) {
-        int64_t bytes;
-        tensor_bytes(data_tensor(t->data, i), &bytes);
-        if (bytes) TRY(take_bytes(t, data_tensor(t->data, i)->data, (size_t)bytes));
-    }
+    for (size_t i = 0; t->data && i < data_tensor_count(t->data); i++)
+        TRY(tensor_send(data_tensor(t->data, i), take_bytes, t));
     if (!files) return OK;
     TRY(files->path ? path_read(files->path, take_bytes, t)
                     : take_bytes(t, files->contents->bytes, files->contents->size));
@@ -293,6 +291,8 @@ Status files_check(const fitd_files *given, fitd_files *files, Fitd__V1__ReadOpt
     options->delimiter = (char *)files->delimiter;
     options->decimal = (char *)files->decimal;
     options->no_header = files->no_header != 0;
+    options->text_features = list_of(files->text_features, &options->n_text_features);
+    options->split_features = files->split_features != 0;
     options->image_height = (int32_t)files->image_height;
     options->image_width = (int32_t)files->image_width;
     options->color_mode = (char *)files->color_mode;

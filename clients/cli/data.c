@@ -9,7 +9,7 @@
 
 #include "common/checked.h"
 
-enum { NAMED_SKIPPED = 20, SHOWN_ROWS = 8, SHOWN_VALUES = 8, SHOWN_NAMES = 20 };
+enum { NAMED_SKIPPED = 20, SHOWN_ROWS = 8, SHOWN_VALUES = 8, SHOWN_NAMES = 20, SHOWN_BYTES = 40 };
 
 bool names_file(const char *name) {
     return strpbrk(name, "./") || access(name, F_OK) == 0;
@@ -145,7 +145,20 @@ static int64_t row_width(const fitd_tensor *tensor) {
     return width;
 }
 
-/* The first values of a row, from tensors of float64. */
+static void append_string(Text *text, const char *before, fitd_bytes string) {
+    const char *bytes = string.bytes;
+    size_t shown = string.size < SHOWN_BYTES ? string.size : SHOWN_BYTES;
+    while (shown > 0 && shown < string.size && (bytes[shown] & 0xc0) == 0x80) shown--;
+    text_append(text, "%s\"%.*s%s\"", before, (int)shown, bytes, shown < string.size ? "..." : "");
+}
+
+static json_t *json_of_element(const fitd_tensor *tensor, int64_t index) {
+    if (tensor->dtype != FITD_STRING) return json_of_number(((const double *)tensor->data)[index]);
+    const fitd_bytes string = ((const fitd_bytes *)tensor->data)[index];
+    return json_stringn(string.bytes, string.size);
+}
+
+/* The first values of a row, from tensors of float64 or of strings. */
 static Text row_text(const fitd_tensor *tensors, size_t count, int64_t row, fitd_names classes) {
     Text text = {0};
     for (const fitd_tensor *t = tensors; t < tensors + count && row < t->shape[0]; t++) {
@@ -153,6 +166,10 @@ static Text row_text(const fitd_tensor *tensors, size_t count, int64_t row, fitd
         const double *values = (const double *)t->data + row * width;
         if (t > tensors) text_append(&text, " | ");
         for (int64_t i = 0; i < min_i64(width, SHOWN_VALUES); i++) {
+            if (t->dtype == FITD_STRING) {
+                append_string(&text, i ? " " : "", ((const fitd_bytes *)t->data)[row * width + i]);
+                continue;
+            }
             text_append(&text, "%s%.7g", i ? " " : "", values[i]);
             if (values[i] >= 0 && values[i] < (double)classes.count)
                 text_append(&text, " (%s)", classes.items[(size_t)values[i]]);
@@ -169,7 +186,7 @@ static json_t *json_of_row(const fitd_tensor *tensors, size_t count, int64_t row
         const int64_t width = row_width(t);
         json_t *values = json_array();
         for (int64_t i = 0; i < width; i++)
-            values = json_with(values, json_of_number(((const double *)t->data)[row * width + i]));
+            values = json_with(values, json_of_element(t, row * width + i));
         array = json_with(array, values);
     }
     return array;

@@ -12,7 +12,9 @@ typedef struct {
     fitd_request request; /* the options that go to the server as they are */
     fitd_files files;     /* those that say how to read DATA */
     const char *server, *output, *y, *validation_data, *validation_y;
-    int64_t limit, detach, follow, level, json, help, version;
+    int64_t adapt, limit, detach, follow, level, json, help, version;
+
+    const char *const *layers; /* to adapt */
 
     fitd_client_options connection; /* but for its address, which is `server` */
     fitd_client *client;
@@ -32,6 +34,7 @@ MUST_CHECK Status command_tensorboard(Session *session);
 MUST_CHECK Status command_status(Session *session);
 MUST_CHECK Status command_health(Session *session);
 MUST_CHECK Status command_predict(Session *session);
+MUST_CHECK Status command_adapt(Session *session);
 MUST_CHECK Status command_check(Session *session);
 MUST_CHECK Status command_upload(Session *session);
 MUST_CHECK Status command_preview(Session *session);
@@ -66,6 +69,9 @@ MUST_CHECK Status model_resolve(Session *session);
 /* Whether a MODEL is a published name, with or without a version. A file of that name comes first.
  */
 MUST_CHECK Status model_is_published(Session *session, const char *text, bool *is_published);
+
+/* Replaces that model with one that is adapted to the dataset. `flags` are an upload's. */
+MUST_CHECK Status model_adapt(Session *session, const fitd_dataset *data, uint32_t flags);
 
 /* Fails with a list of what the server cannot run in that model. `report` may be NULL. */
 MUST_CHECK Status model_check(Session *session, fitd_report **report);

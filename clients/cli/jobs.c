@@ -174,9 +174,10 @@ static Status submit(Session *session, fitd_job_kind kind, fitd_job **job) {
     TRY(data_check(name, session->y));
     TRY(check_validation(session));
     TRY(model_resolve(session));
-    if (fitting && is_large(name)) TRY(model_check(session, NULL));
+    if (fitting && !session->adapt && is_large(name)) TRY(model_check(session, NULL));
     TRY(data_resolve(session, name, session->y, fitting ? FOR_TRAINING : FOR_TESTING, NULL, &data));
     TRY(require_targets(name, data, "--y"));
+    if (session->adapt) TRY(model_adapt(session, data, FITD_TEMPORARY));
     if (fitting) TRY(resolve_validation(session, data, &validation));
     session->request.dataset_id = data->id;
     session->request.validation_dataset_id = validation ? validation->id : NULL;

@@ -30,11 +30,11 @@ typedef struct {
     int64_t documents;
 } Census;
 
-static Status count_row(Survey *s, const Tokens *tokens, Census *census) {
+static Status count_row(Survey *s, const RowTokens *tokens, Census *census) {
     const Lookup *l = s->layer->lookup;
     census->documents++;
     for (int64_t i = 0; i < tokens->count; i++) {
-        const Bytes token = tokens_at(tokens, i);
+        const Bytes token = row_tokens_at(tokens, i);
         if ((l->mask.data && bytes_equal(token, l->mask)) || (l->oov.data && bytes_equal(token, l->oov)))
             continue;
         const int place = vocabulary_add(&census->seen, token, &s->arena);
@@ -109,16 +109,16 @@ static Status keep_most_frequent(Survey *s, Census *census) {
 Status adapt_lookup(Survey *s) {
     Status status = OK;
     Census census = {0};
-    Tokens tokens = {0};
+    RowTokens tokens = {0};
     for (const Tap *tap = s->taps; tap < s->taps + s->tap_count; tap++)
         for (int64_t row = 0; row < s->rows; row++) {
-            status = tokens_read(&tokens, &s->layer->lookup->splitting, &s->inputs[*tap->inputs], row);
+            status = row_tokens_read(&tokens, &s->layer->lookup->splitting, &s->inputs[*tap->inputs], row);
             TRY(status_context(status, "row %" PRId64, row));
             TRY(count_row(s, &tokens, &census));
         }
     TRY(keep_most_frequent(s, &census));
 done:
-    tokens_clear(&tokens);
+    row_tokens_clear(&tokens);
     return status;
 }
 

@@ -31,7 +31,7 @@ struct Encoding {
 
     char *block;
     int descriptor;
-    Tokens tokens;
+    RowTokens tokens;
     int work; /* how far filling has come */
     int64_t row;
 };
@@ -48,7 +48,7 @@ static Status find_width(Encoding *e, const Work *work, int64_t *width) {
     const Lookup *l = work->layer ? work->layer->lookup : NULL;
     *width = l && lookup_splits(l) ? max_i64(l->length, 1) : input_row_elements(work->input);
     for (int64_t row = 0; l && lookup_splits(l) && !l->length && row < e->rows; row++) {
-        Status status = tokens_read(&e->tokens, &l->splitting, work->input, row);
+        Status status = row_tokens_read(&e->tokens, &l->splitting, work->input, row);
         if (status) return in_row(status, work, row);
         *width = max_i64(*width, e->tokens.count);
     }
@@ -122,7 +122,7 @@ void encoding_destroy(Encoding *e) {
     if (!e) return;
     if (e->scratch && e->block) munmap(e->block, (size_t)e->bytes);
     if (e->descriptor >= 0) close(e->descriptor);
-    tokens_clear(&e->tokens);
+    row_tokens_clear(&e->tokens);
     arena_clear(&e->arena);
     free(e);
 }
@@ -164,9 +164,9 @@ static Status fill_row(Encoding *e, const Work *work, void *row) {
         return OK;
     }
     const Lookup *l = work->layer->lookup;
-    Status status = tokens_read(&e->tokens, &l->splitting, input, e->row);
+    Status status = row_tokens_read(&e->tokens, &l->splitting, input, e->row);
     for (int64_t i = 0; !status && i < min_i64(e->tokens.count, work->column->shape.dims[1]); i++) {
-        const Bytes token = tokens_at(&e->tokens, i);
+        const Bytes token = row_tokens_at(&e->tokens, i);
         if ((((int32_t *)row)[i] = lookup_code(l, token)) < 0)
             status = INVALID("\"%.*s\" is not in the vocabulary, and num_oov_indices is 0",
                              (int)min_i64(token.size, 60), (const char *)token.data);
@@ -215,7 +215,7 @@ Status encoding_fill(Encoding *e, const atomic_bool *interrupt, bool *filled) {
         if (interrupt && atomic_load(interrupt)) break;
     }
     *filled = e->work == e->work_count;
-    if (*filled) tokens_clear(&e->tokens);
+    if (*filled) row_tokens_clear(&e->tokens);
 done:
     return status;
 }

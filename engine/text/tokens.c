@@ -27,9 +27,9 @@ static bool is_punctuation(uint8_t c) {
 }
 
 /* For a row of that many bytes and elements together. */
-static Status reserve(Tokens *t, int64_t size) {
+static Status reserve(RowTokens *t, int64_t size) {
     if (size <= t->room) return OK;
-    tokens_clear(t);
+    row_tokens_clear(t);
     t->text = malloc((size_t)size * (GROWTH + 1));
     t->starts = malloc(((size_t)size + 1) * sizeof *t->starts);
     if (!t->text || !t->starts) return status_out_of_memory();
@@ -50,14 +50,14 @@ static Bytes standardize(const Splitting *how, Bytes string, uint8_t *copy) {
     return (Bytes){copy, size};
 }
 
-static void add_word(Tokens *t, const void *word, int64_t size) {
+static void add_word(RowTokens *t, const void *word, int64_t size) {
     const int64_t start = t->starts[t->words];
     *(uint8_t *)mempcpy(t->text + start, word, (size_t)size) = ' ';
     t->starts[++t->words] = start + size + 1;
 }
 
 /* The longest start of a UTF-8 character counts as one, and is replaced if it is not all of it. */
-static int64_t add_character(Tokens *t, const uint8_t *s, int64_t left) {
+static int64_t add_character(RowTokens *t, const uint8_t *s, int64_t left) {
     const int needed = s[0] < 0x80 ? 1 : s[0] < 0xc2 || s[0] > 0xf4 ? 0 : s[0] < 0xe0 ? 2 : s[0] < 0xf0 ? 3 : 4;
     int least = s[0] == 0xe0 ? 0xa0 : s[0] == 0xf0 ? 0x90 : 0x80;
     int most = s[0] == 0xed ? 0x9f : s[0] == 0xf4 ? 0x8f : 0xbf;
@@ -73,7 +73,7 @@ static int64_t add_character(Tokens *t, const uint8_t *s, int64_t left) {
     return size;
 }
 
-static void add_string(Tokens *t, Bytes string) {
+static void add_string(RowTokens *t, Bytes string) {
     const Bytes s = standardize(t->how, string, t->text + t->room * GROWTH);
     if (t->how->split == SPLIT_NONE) add_word(t, s.data, s.size);
     for (int64_t at = 0; t->how->split == SPLIT_CHARACTER && at < s.size;)
@@ -85,7 +85,7 @@ static void add_string(Tokens *t, Bytes string) {
     }
 }
 
-static Status add_integer(Tokens *t, const Input *input, int64_t index) {
+static Status add_integer(RowTokens *t, const Input *input, int64_t index) {
     const HostTensor *x = &input->tensor;
     const double number = host_tensor_number(x, index * input->stride);
     const double limit = x->dtype == DTYPE_F64 ? 0x1p53 : 0x1p63; /* of what is exact */
@@ -101,11 +101,11 @@ static Status add_integer(Tokens *t, const Input *input, int64_t index) {
     return OK;
 }
 
-static int64_t count_ngrams(const Tokens *t, int which) {
+static int64_t count_ngrams(const RowTokens *t, int which) {
     return max_i64(t->words - t->how->ngrams[which] + 1, 0);
 }
 
-Status tokens_read(Tokens *t, const Splitting *how, const Input *input, int64_t row) {
+Status row_tokens_read(RowTokens *t, const Splitting *how, const Input *input, int64_t row) {
     Status status = OK;
     const HostTensor part = host_tensor_rows(&input->tensor, row, 1);
     const int64_t count = shape_elements(part.shape);
@@ -125,7 +125,7 @@ done:
     return status;
 }
 
-Bytes tokens_at(const Tokens *t, int64_t index) {
+Bytes row_tokens_at(const RowTokens *t, int64_t index) {
     int which = 0;
     for (; t->how->ngram_count && index >= count_ngrams(t, which); which++)
         index -= count_ngrams(t, which);
@@ -133,8 +133,8 @@ Bytes tokens_at(const Tokens *t, int64_t index) {
     return (Bytes){t->text + start, t->starts[index + width] - start - 1};
 }
 
-void tokens_clear(Tokens *t) {
+void row_tokens_clear(RowTokens *t) {
     free(t->text);
     free(t->starts);
-    *t = (Tokens){0};
+    *t = (RowTokens){0};
 }

@@ -22,12 +22,12 @@ typedef struct {
     uint8_t *text;   /* the words, each with a space after it, so an n-gram is a part of it */
     int64_t *starts; /* of each word, and of the one that would follow */
     int64_t words, room;
-} Tokens;
+} RowTokens;
 
-MUST_CHECK Status tokens_read(Tokens *tokens, const Splitting *how, const Input *input,
+MUST_CHECK Status row_tokens_read(RowTokens *tokens, const Splitting *how, const Input *input,
                               int64_t row);
 /* It is followed by a space, and lasts until the next row is read. */
-Bytes tokens_at(const Tokens *tokens, int64_t index);
-void tokens_clear(Tokens *tokens);
+Bytes row_tokens_at(const RowTokens *tokens, int64_t index);
+void row_tokens_clear(RowTokens *tokens);
 
 #endif

@@ -1,3 +1,4 @@
+#include <fitd/v1/adapt.pb-c.h>
 #include <fitd/v1/predict.pb-c.h>
 #include <fitd/v1/server.pb-c.h>
 #include <grpc/health/v1/health.pb-c.h>
@@ -39,6 +40,8 @@ const RpcMethod services_methods[] = {
     FITD(ModelService, GetModel, RPC_UNARY, TRAIN, get_model),
     FITD(ModelService, ListModels, RPC_UNARY, TRAIN, list_models),
     FITD(ModelService, DeleteModel, RPC_UNARY, TRAIN, delete_model),
+
+    FITD(AdaptService, Adapt, RPC_UNARY, TRAIN, adapt),
 
     FITD(DatasetService, PrepareUpload, RPC_UNARY, TRAIN, prepare_upload),
     FITD(DatasetService, UploadDataset, RPC_CLIENT_STREAMS, TRAIN, upload_dataset),

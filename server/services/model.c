@@ -138,10 +138,8 @@ static Status check_model(RpcCall *call, const void *message) {
         TRY(allocated(to->message = utf8_clean(from->message, TEXT_LIMIT, arena)));
     }
     TRY(options_to_message(model_data_options(model), arena, &response.data_options));
-    if (check.count == 0) {
-        TRY(ports_to_specs(model_inputs(model), arena, &response.inputs, &response.n_inputs));
-        TRY(ports_to_specs(check.outputs, arena, &response.outputs, &response.n_outputs));
-    }
+    TRY(ports_to_specs(model_inputs(model), arena, &response.inputs, &response.n_inputs));
+    TRY(ports_to_specs(check.outputs, arena, &response.outputs, &response.n_outputs));
     TRY(rpc_send(call, &response.base));
 done:
     model_destroy(model);

@@ -34,6 +34,7 @@ extern const RpcHandler rpc_prepare_upload, rpc_upload_dataset, rpc_get_dataset,
     rpc_preview_dataset, rpc_list_datasets, rpc_delete_dataset;
 extern const RpcHandler rpc_upload_model, rpc_download_model, rpc_check_model, rpc_get_model,
     rpc_list_models, rpc_delete_model;
+extern const RpcHandler rpc_adapt;
 extern const RpcHandler rpc_fit, rpc_evaluate, rpc_submit_job, rpc_watch_job, rpc_answer_call,
     rpc_get_job, rpc_list_jobs, rpc_cancel_job, rpc_pause_job, rpc_resume_job, rpc_delete_job;
 extern const RpcHandler rpc_predict, rpc_stream_predictions, rpc_download_predictions;

@@ -34,6 +34,7 @@ LEAST = {
     "fitd.v1.JobService/ListJobs": "train",
     "fitd.v1.JobService/SubmitJob": "train",
     "fitd.v1.JobService/WatchJob": "train",
+    "fitd.v1.AdaptService/Adapt": "train",
     "fitd.v1.ModelService/CheckModel": "predict",
     "fitd.v1.ModelService/DeleteModel": "train",
     "fitd.v1.ModelService/DownloadModel": "train",

@@ -106,7 +106,8 @@ typedef enum {
     FITD_UINT16 = 9,
     FITD_UINT32 = 10,
     FITD_UINT64 = 11,
-    FITD_BOOL = 12
+    FITD_BOOL = 12,
+    FITD_STRING = 13 /* each element is a fitd_bytes */
 } fitd_dtype;
 
 FITD_API size_t fitd_dtype_size(fitd_dtype dtype);      /* 0 for an unknown one */
@@ -164,6 +165,8 @@ typedef struct {
     void (*progress)(void *context, int64_t sent, int64_t total);
     void *context;
     const char *like_published; /* one more of the `like` fields */
+    const char *const *text_features; /* ends with NULL */
+    int64_t split_features;           /* 1 switches it on */
 } fitd_files;
 
 #define FITD_FILES(...) ((fitd_files){.size = sizeof(fitd_files), __VA_ARGS__})
@@ -249,7 +252,7 @@ FITD_CALL fitd_error *fitd_list_datasets(fitd_client *client, size_t limit,
                                          fitd_dataset_list **list);
 FITD_CALL fitd_error *fitd_delete_dataset(fitd_client *client, const char *id);
 
-/* A preview's `flags`. */
+/* A preview's `flags`. Strings stay strings, and with the first are valid UTF-8. */
 #define FITD_AS_FLOAT64 1u
 #define FITD_PATHS_ONLY 2u
 
@@ -259,7 +262,7 @@ FITD_CALL fitd_error *fitd_preview_dataset(fitd_client *client, const char *id, 
 
 /* For a dataset that is not in memory: describe it, then write the elements of each tensor of x, y
  * and sample_weight, in pieces of any size. An upload that is destroyed unfinished stores nothing.
- */
+ * It cannot have strings. */
 typedef struct fitd_upload fitd_upload;
 
 FITD_CALL fitd_error *fitd_upload_create(fitd_client *client, const fitd_data *description,
@@ -354,6 +357,12 @@ typedef struct {
 
 FITD_CALL fitd_error *fitd_check_model(fitd_client *client, const fitd_request *request,
                                        fitd_report **report);
+
+/* Keras's `adapt`, with the request's model and data. It stores a model whose layers have their
+ * vocabularies, statistics and bins. `layers` ends with NULL, or is NULL for all that lack them.
+ * `flags` are an upload's. */
+FITD_CALL fitd_error *fitd_adapt(fitd_client *client, const fitd_request *request,
+                                 const char *const *layers, uint32_t flags, fitd_model **model);
 
 /* Jobs */
 

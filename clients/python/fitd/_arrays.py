@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fitd import _strings
 from fitd._rpc import CHUNK_BYTES, invalid, unsupported
 from fitd.v1 import tensor_pb2
 
@@ -21,6 +22,11 @@ _DATA_TYPES = {
     name.removeprefix("DATA_TYPE_").lower(): number for name, number in tensor_pb2.DataType.items()
 }
 _DTYPE_NAMES = {number: name for name, number in _DATA_TYPES.items()} | {0: "float32"}
+_STRINGS_AT_A_TIME = 1024
+
+
+def type_name(array: Array) -> str:
+    return "string" if _strings.is_strings(array) else str(array.dtype.name)
 
 
 def empty_array(spec: tensor_pb2.TensorSpec) -> Array:
@@ -28,6 +34,8 @@ def empty_array(spec: tensor_pb2.TensorSpec) -> Array:
 
 
 def array_of(tensor: tensor_pb2.Tensor) -> Array:
+    if tensor.dtype == tensor_pb2.DATA_TYPE_STRING:
+        return _strings.unpack(tensor.data).reshape(tuple(tensor.shape))
     dtype = np.dtype(_DTYPE_NAMES[tensor.dtype]).newbyteorder("<")
     return np.frombuffer(tensor.data, dtype).reshape(tuple(tensor.shape))
 
@@ -38,7 +46,17 @@ def is_frame(value: Any) -> bool:
     return pandas is not None and isinstance(value, pandas.DataFrame)
 
 
+def text_columns(frame: Any) -> list[str]:
+    return [
+        str(name)
+        for name, column in frame.items()
+        if column.dtype.kind in "OSTU" and any(isinstance(item, str | bytes) for item in column)
+    ]
+
+
 def _frame_array(frame: Any, what: str) -> Array:
+    if len(text_columns(frame)) == frame.shape[1]:
+        return _array(frame.to_numpy(object), what)
     for name, dtype in frame.dtypes.items():
         if dtype.kind not in "biuf":
             raise invalid(f"column {name!r} of {what} has dtype {dtype}, and must hold numbers")
@@ -56,15 +74,17 @@ def _array(value: Any, what: str) -> Array:
     if not hasattr(value, "__array__") and not isinstance(value, list | tuple):
         raise unsupported(f"a {type(value).__name__} as {what}, in place of arrays,")
     try:
-        array = np.asarray(value)
+        # As objects, one long string does not make all the others take its room.
+        array = np.asarray(value, object) if _strings.is_text_list(value) else np.asarray(value)
     except ValueError as error:
         raise invalid(f"{what} is not an array: {error}") from None
     if array.dtype.name == "bfloat16":
         array = array.astype(np.float32)
-    if array.dtype.name not in _DATA_TYPES:
-        raise invalid(f"{what} has dtype {array.dtype}, and must hold real numbers")
+    if type_name(array) not in _DATA_TYPES:
+        raise invalid(f"{what} has dtype {array.dtype}, and must hold real numbers or strings")
     if array.ndim == 0 or array.size == 0:
         raise invalid(f"{what} has shape {array.shape}, and must hold at least one row of values")
+    _strings.check(array, what)
     return array
 
 
@@ -93,11 +113,20 @@ def named_weights(value: Any, rows: int) -> NamedArrays:
 
 
 def spec_of(name: str, array: Array) -> tensor_pb2.TensorSpec:
-    return tensor_pb2.TensorSpec(name=name, dtype=_DATA_TYPES[array.dtype.name], shape=array.shape)
+    return tensor_pb2.TensorSpec(name=name, dtype=_DATA_TYPES[type_name(array)], shape=array.shape)
+
+
+def size_of(array: Array) -> int:
+    """The bytes that it takes on the wire."""
+    return sum(map(len, chunks_of(array))) if _strings.is_strings(array) else array.nbytes
 
 
 def chunks_of(array: Array) -> Iterator[bytes]:
     """The array in row-major little-endian order, never copied whole (it may be a mapped file)."""
+    if _strings.is_strings(array):
+        for start in range(0, array.size, _STRINGS_AT_A_TIME):
+            yield _strings.pack(array.flat[start : start + _STRINGS_AT_A_TIME])
+        return
     rows = max(1, CHUNK_BYTES * len(array) // array.nbytes)
     for start in range(0, len(array), rows):
         block = np.ascontiguousarray(array[start : start + rows], array.dtype.newbyteorder("<"))
@@ -107,7 +136,7 @@ def chunks_of(array: Array) -> Iterator[bytes]:
 
 
 def tensor_of(name: str, array: Array) -> tensor_pb2.Tensor:
-    dtype, data = _DATA_TYPES[array.dtype.name], b"".join(chunks_of(array))
+    dtype, data = _DATA_TYPES[type_name(array)], b"".join(chunks_of(array))
     return tensor_pb2.Tensor(name=name, dtype=dtype, shape=array.shape, data=data)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fitd._arrays import NamedArrays, named_arrays, named_weights
+from fitd import _strings
+from fitd._arrays import Array, NamedArrays, named_arrays, named_weights, type_name
 from fitd._rpc import invalid
 
 # A batch's x, y and sample_weight.
@@ -54,7 +55,7 @@ def _items(source: Any) -> Iterator[Any]:
 
 def _layout(batch: Batch) -> list[str]:
     return [
-        f"{side}{f'[{name!r}]' if name else ''} of {array.dtype.name} rows {array.shape[1:]}"
+        f"{side}{f'[{name!r}]' if name else ''} of {type_name(array)} rows {array.shape[1:]}"
         for side, arrays in zip(("x", "y", "sample_weight"), batch, strict=True)
         for name, array in arrays
     ]
@@ -83,5 +84,15 @@ def read(source: Any, limit: int | None, *, inputs_only: bool) -> Iterator[Batch
 
 def row_bytes(batch: Batch) -> bytes:
     """Row after row, each with its part of every array."""
-    arrays = [np.ascontiguousarray(a, a.dtype.newbyteorder("<")) for side in batch for _, a in side]
-    return np.hstack([array.reshape(len(array), -1).view(np.uint8) for array in arrays]).tobytes()
+    arrays = [array.reshape(len(array), -1) for side in batch for _, array in side]
+
+    def numbers(array: Array) -> Array:
+        return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).view(np.uint8)
+
+    if not any(map(_strings.is_strings, arrays)):
+        return np.hstack([numbers(array) for array in arrays]).tobytes()
+    columns = [
+        map(_strings.pack, array) if _strings.is_strings(array) else map(bytes, numbers(array))
+        for array in arrays
+    ]
+    return b"".join(part for row in zip(*columns, strict=True) for part in row)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from fitd import _callbacks, _keras, _options, _predictions, _server, _serving
+from fitd import _adapt, _callbacks, _keras, _options, _predictions, _server, _serving
 from fitd._access import Access
 from fitd._batches import is_batches
 from fitd._data import Data, Purpose, data_from
@@ -276,6 +276,34 @@ class Client:
     def published_models(self) -> list[_serving.PublishedModel]:
         """All names, in order."""
         return list(_serving.list_all(self._connection))
+
+    def adapt(
+        self,
+        model: Any,
+        x: Any,
+        *,
+        layers: Sequence[str] = (),
+        steps: int | None = None,
+        output: str | os.PathLike[str] | None = None,
+        **options: Unpack[ReadOptions],
+    ) -> Any:
+        """Keras's `adapt`, for a layer, or for a model's layers: all, or those that are named.
+
+        A Keras layer or model gets its state in place, and is returned. A model in another form is
+        written to `output`, which is returned, or else comes back as a dict.
+        """
+        _options.check_names(options, ReadOptions)
+        limit = "steps", whole_number("steps", steps)
+        if limit[1] and not is_batches(x):
+            raise invalid("steps applies only to data that comes in batches")
+        data = data_from(self._connection, x, options=options, steps=limit, inputs_only=True)
+        names = [layers] if isinstance(layers, str) else list(layers)
+        if not _adapt.is_layer(model):
+            return _adapt.adapt_file(self._connection, model, data, names, output)
+        if output is not None:
+            raise invalid("a Keras object is adapted in place, so it takes no output")
+        _adapt.adapt_in_place(self._connection, model, data, names)
+        return model
 
     def class_names(self, model: Any) -> list[str]:
         """The classes that the model was trained on, by their numbers. Empty if it knows none."""

@@ -17,8 +17,10 @@ from fitd._arrays import (
     is_frame,
     named_arrays,
     named_weights,
+    size_of,
     spec_of,
     tensor_of,
+    text_columns,
 )
 from fitd._dataset import Dataset
 from fitd._rpc import CHUNK_BYTES, Connection, Error, invalid
@@ -112,10 +114,11 @@ class Arrays(Data):
             raise invalid(f"the arrays differ in rows: x has {x_rows} and y has {y_rows or 'none'}")
         self._sides = self.x, self.y, named_weights(sample_weight, len(self.x[0][1]))
         self._all = [array for side in self._sides for _, array in side]
+        self._sizes = [size_of(array) for array in self._all]
 
     @property
     def needs_upload(self) -> bool:
-        return sum(array.nbytes for array in self._all) > CHUNK_BYTES
+        return sum(self._sizes) > CHUNK_BYTES
 
     def input_shapes(self, purpose: Purpose) -> Any:
         return _shapes(_raw_tensors(*self._sides).x)
@@ -128,6 +131,9 @@ class Arrays(Data):
             return (chunk for array in self._all for chunk in chunks_of(array))
 
         header = dataset_pb2.DatasetHeader(raw=_raw_tensors(*self._sides))
+        specs = *header.raw.x, *header.raw.y, *header.raw.sample_weight
+        for spec, size in zip(specs, self._sizes, strict=True):
+            spec.size_bytes = size if spec.dtype == tensor_pb2.DATA_TYPE_STRING else 0
         return _dataset.upload(self._connection, header, pieces, temporary=temporary)
 
     def send(self, purpose: Purpose) -> dataset_pb2.DataSource:
@@ -258,17 +264,19 @@ class Frame(Data):
         self.stored = data.stored
         return source
 
-    def _known(self, purpose: Purpose) -> read_pb2.ReadOptions:
-        if purpose.like and purpose.like.features:
-            return purpose.like._message.options
+    def _known(self, purpose: Purpose) -> tuple[read_pb2.ReadOptions, list[str]]:
+        """How the model's data was read before, and the names of its inputs."""
+        like = purpose.like._message.options if purpose.like and purpose.like.features else None
         if purpose.model is None:
-            return read_pb2.ReadOptions()
+            return like or read_pb2.ReadOptions(), []
         with self._connection.errors():
             request = model_pb2.CheckModelRequest(model=purpose.model)
-            return self._connection.models.CheckModel(request).data_options
+            response = self._connection.models.CheckModel(request)
+        return like or response.data_options, [spec.name for spec in response.inputs]
 
     def _choose(self, purpose: Purpose) -> Data:
-        x, y, options, known = self._x, self._y, dict(self._options), self._known(purpose)
+        x, y, options = self._x, self._y, dict(self._options)
+        known, inputs = self._known(purpose)
         has_text = hasattr(y, "dtype") and y.ndim == 1 and getattr(y.dtype, "kind", "") in "OUT"
         if has_text and len(y) == len(x):
             options["target"] = known.target[0] if known.target else getattr(y, "name", None) or "y"
@@ -277,12 +285,23 @@ class Frame(Data):
             x, y = x.assign(**{str(options["target"]): list(y)}), None
         if y is not None and options:
             raise invalid(f"y must be left out when {next(iter(options))} is given")
+        columns, texts = {str(name): x[name] for name in x.columns}, text_columns(x)
+        has_target = y is None and known.target and not purpose.inputs_only
+        by_name = len(inputs) > 1 or (texts and (known.text_features or not known.features))
+        if by_name and not options and not has_target:
+            wanted = inputs if columns.keys() >= set(inputs) else known.features
+            if wanted and columns.keys() >= set(wanted):
+                columns = {name: columns[name] for name in wanted}
+            return Arrays(self._connection, columns, y, self._weights)
         if y is None and (options or known.features):
             if self._weights is not None:
                 raise invalid("sample_weight needs y as numbers; or use class_weight")
             file = tempfile.TemporaryFile()  # noqa: SIM115 (it closes with the Piece)
             x.to_csv(file, index=False, mode="wb")
-            options = {"delimiter": ",", "decimal": ".", **options}
+            given = _files.read_options(options)
+            features = set(given.features or known.features or columns) - set(given.target)
+            texts = [name for name in texts if name in features]
+            options = {"delimiter": ",", "decimal": ".", "text_features": texts or None, **options}
             return Files(self._connection, _files.Piece(file, file.tell()), None, options)
         if known.features:
             if absent := [name for name in known.features if name not in map(str, x.columns)]:
@@ -305,7 +324,7 @@ def data_from(
     options = {name: value for name, value in (options or {}).items() if value is not None}
     if is_frame(x):
         return Frame(connection, x, y, sample_weight, options)
-    if _files.is_file(x) or (isinstance(x, list | tuple) and x and all(map(_files.is_file, x))):
+    if _files.is_file(x) or _files.is_image_list(x):
         if y is not None and not _files.is_file(y):
             raise invalid("y must be a file too, or left out, when x is a file")
         if sample_weight is not None:

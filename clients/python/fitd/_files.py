@@ -16,6 +16,9 @@ from fitd._options import whole_number
 from fitd._rpc import CHUNK_BYTES, Error, invalid
 from fitd.v1 import read_pb2
 
+_IMAGE_ENDINGS = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".webp")
+_SAMPLE = 100
+
 
 class ReadOptions(TypedDict, total=False):
     """How the server reads a file. docs/data.md describes each."""
@@ -28,6 +31,8 @@ class ReadOptions(TypedDict, total=False):
     delimiter: str | None
     decimal: str | None
     no_header: bool
+    text_features: str | Sequence[str] | None
+    split_features: bool
     image_size: int | tuple[int, int] | None
     color_mode: str | None
     interpolation: str | None
@@ -38,7 +43,7 @@ class ReadOptions(TypedDict, total=False):
 
 def read_options(options: Mapping[str, Any]) -> read_pb2.ReadOptions:
     fields = {name: value for name, value in options.items() if value is not None}
-    for name in fields.keys() & {"target", "features", "class_names"}:
+    for name in fields.keys() & {"target", "features", "class_names", "text_features"}:
         value = [fields[name]] if isinstance(fields[name], str | int) else fields[name]
         fields[name] = [str(item) for item in value]
         if not fields[name]:
@@ -146,6 +151,21 @@ class Tar:
 
 def is_file(value: Any) -> bool:
     return isinstance(value, bytes | str | os.PathLike)
+
+
+def _is_image(value: bytes | str | os.PathLike[str]) -> bool:
+    if isinstance(value, bytes):
+        return b"\0" in value  # Every format has one in its header.
+    named = not isinstance(value, str) or value.lower().endswith(_IMAGE_ENDINGS)
+    return named or os.path.isfile(value)
+
+
+def is_image_list(value: Any) -> bool:
+    """As opposed to a list of texts. One bad image among good ones is the server's to name."""
+    if not isinstance(value, list | tuple) or not value or not all(map(is_file, value)):
+        return False
+    sample = value[:_SAMPLE]
+    return 2 * sum(map(_is_image, sample)) >= len(sample)
 
 
 def content_of(value: Any) -> Piece | Tar:

@@ -13,6 +13,7 @@ import grpc
 
 from fitd._access import Access
 from fitd.v1 import (
+    adapt_pb2_grpc,
     dataset_pb2_grpc,
     job_pb2,
     job_pb2_grpc,
@@ -75,6 +76,7 @@ class Connection:
             "grpc.http2.max_pings_without_data": 0,
         }
         self.channel = access.open_channel(address, list(options.items()))
+        self.adapting = adapt_pb2_grpc.AdaptServiceStub(self.channel)
         self.datasets = dataset_pb2_grpc.DatasetServiceStub(self.channel)
         self.jobs = job_pb2_grpc.JobServiceStub(self.channel)
         self.models = model_pb2_grpc.ModelServiceStub(self.channel)
