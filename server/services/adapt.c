@@ -49,7 +49,7 @@ static Status adapt(RpcCall *call, const void *message) {
         .context = call,
     };
     Fitd__V1__AdaptResponse response = FITD__V1__ADAPT_RESPONSE__INIT;
-    Recipe recipe = {.options.use = USE_PREDICT};
+    Recipe recipe = {.options.use = USE_FIT}; /* as in a fit, the caller gets the model itself */
     const DataSource *source = &recipe.data[DATA_MAIN];
     Model *model = NULL;
     DatasetFile *file = NULL;
@@ -57,6 +57,7 @@ static Status adapt(RpcCall *call, const void *message) {
     Names adapted = {0};
     TRY(names_check(spec.layers, "layers"));
     TRY(request_model(call, request->model, NULL, &recipe));
+    recipe.options.use = USE_PREDICT; /* which reads no targets */
     TRY(request_data(call, "data", request->data, &recipe, DATA_MAIN));
     TRY(rpc_take_turn(call)); /* it may take minutes */
     TRY(recipe_open_model(&recipe, files, &services->limits, &model));

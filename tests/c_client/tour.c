@@ -387,6 +387,35 @@ static void publishes_and_serves(void **state) {
     free(x);
 }
 
+static void adapts_to_strings(void **state) {
+    static const char lookup[] = "{\"class_name\": \"Sequential\", \"config\": {\"layers\": "
+                                 "[{\"class_name\": \"StringLookup\"}]}}";
+    static const fitd_bytes words[] = {{"rare", 4}, {"", 0}, {"", 0}};
+    fitd_client *client = ((World *)*state)->client;
+    const fitd_tensor x = {.dtype = FITD_STRING, .rank = 1, .shape = {3}, .data = words};
+    const fitd_data data = FITD_DATA(.x = &x, .x_count = 1);
+    fitd_dataset *dataset;
+    fitd_preview *preview;
+    ok(fitd_upload_dataset(client, &data, FITD_TEMPORARY, &dataset));
+    ok(fitd_preview_dataset(client, dataset->id, 0, 3, 0, &preview));
+    const fitd_bytes *shown = preview->x->data;
+    assert_true(shown[0].size == 4 && shown[2].size == 0);
+    assert_memory_equal(shown[0].bytes, "rare", 4);
+
+    fitd_model *model;
+    fitd_prediction *prediction;
+    fitd_upload *upload;
+    ok(fitd_adapt(client, &FITD_REQUEST(.model_json = lookup, .dataset_id = dataset->id), NULL,
+                  FITD_TEMPORARY, &model));
+    ok(fitd_predict(client, &FITD_REQUEST(.model_id = model->id, .data = &data), &prediction));
+    assert_memory_equal(prediction->outputs->data, ((int32_t[]){2, 1, 1}), 3 * sizeof(int32_t));
+    fails(fitd_upload_create(client, &data, 0, &upload), FITD_INVALID_ARGUMENT, "strings");
+    fitd_free(prediction);
+    fitd_free(model);
+    fitd_free(preview);
+    fitd_free(dataset);
+}
+
 static int create_world(void **state) {
     World *world = *state = calloc(1, sizeof *world);
     for (int i = 0; i < MANY_ROWS; i++) {
@@ -411,6 +440,7 @@ int main(void) {
         cmocka_unit_test(ignores_no_field),
         cmocka_unit_test(reads_files_on_the_server),
         cmocka_unit_test(publishes_and_serves),
+        cmocka_unit_test(adapts_to_strings),
     };
     return cmocka_run_group_tests(tests, create_world, destroy_world);
 }

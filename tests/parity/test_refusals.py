@@ -110,7 +110,7 @@ BROKEN = {
     "(2,) does not suit": sequential(INPUT, layer("Reshape", target_shape=[2])),
     "adapted statistics are weights": sequential(INPUT, layer("Normalization")),
     "(2,) do not suit": sequential(INPUT, layer("Normalization", mean=[0, 0], variance=[1, 1])),
-    "call adapt": sequential(INPUT, layer("Discretization", num_bins=3)),
+    "adapt the layer first": sequential(INPUT, layer("Discretization", num_bins=3)),
     "2 groups do not divide": sequential(INPUT, layer("GroupNormalization", groups=2)),
     "takes two inputs": sequential(INPUT, layer("Subtract")),
     "leaves nothing": sequential(INPUT, layer("RepeatVector", n=2), layer("Cropping1D")),

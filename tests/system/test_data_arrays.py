@@ -91,7 +91,7 @@ def test_bad_files_are_refused_with_their_cause(client):
         (written(np.save, X) + b"!", "more than one array"),
         (written(np.save, X[:0]), "empty"),
         (written(np.save, 1), "single number"),
-        (written(np.save, ["a"]), "text"),
+        (written(np.save, ["\ud800"]), "not Unicode"),
         (written(np.save, [None]), "Python objects"),
         (written(np.save, [1j]), "complex"),
         (written(np.save, np.zeros(2, "f4,i4")), "named fields"),

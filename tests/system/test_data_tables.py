@@ -123,7 +123,7 @@ def test_targets(client):
         ("a,y\n1,1\ninf,1\n", ["line 3, column 1", "not a number"]),
         ("a,y\n1,1\n0x10,1\n", ["line 3, column 1", "not a number"]),
         ("a,y\n1e39,1\n", ["line 2, column 1", "too large"]),
-        ("name,y\nBo,1\n", ["line 2, column 1", "leave the column out"]),
+        ("a,y\nBo,1\n2,1\n", ["line 2, column 1", "text_features"]),
         ("a,y\n1,1.5\n2,#DIV/0!\n", ["line 3, column 2", "not a number", "line 2"]),
         ("a;y\n7;1\n1.234;1\n", ["line 3, column 1", "ambiguous", "decimal"]),
         ('a,y\n"1,234",1\n', ["line 2, column 1", "ambiguous"]),
@@ -197,7 +197,8 @@ def test_frames_as_arrays(client, frame):
     y = frame.kind.astype("category").cat.codes
     assert client.upload(numbers, y) == client.upload(numbers.to_numpy("float32"), y.to_numpy())
     assert client.upload(numbers, frame.kind).class_names == ["ant", "bee", "cat"]
-    with refused("column 'kind'"):
-        client.upload(frame, y)
+    assert client.upload(frame, y).head()[0]["kind"].tolist() == list(frame.kind[:8])
+    with refused("column 'a'"):
+        client.upload(numbers.assign(a=pd.Timestamp(0)), y)
     with refused("row 2, column 'b'"):
         client.upload(numbers.assign(b=numbers.b.mask(numbers.index == 2)), y)
