@@ -115,7 +115,8 @@ Status tensor_send(const fitd_tensor *tensor, ElementSink *sink, void *context) 
     Status status = OK;
     int64_t bytes;
     tensor_bytes(tensor, &bytes);
-    if (tensor->dtype != FITD_STRING) return bytes ? sink(context, tensor->data, (size_t)bytes) : OK;
+    if (tensor->dtype != FITD_STRING)
+        return bytes ? sink(context, tensor->data, (size_t)bytes) : OK;
     for (const fitd_bytes *string = tensor->data; bytes > 0; string++, bytes -= sizeof *string) {
         TRY(sink(context, &(uint32_t){(uint32_t)string->size}, sizeof(uint32_t)));
         if (string->size) TRY(sink(context, string->bytes, string->size));
@@ -175,7 +176,8 @@ static Status inline_tensors(Arena *arena, const fitd_data *data, Fitd__V1__Tens
         list[i]->data = (ProtobufCBinaryData){(size_t)bytes, (uint8_t *)given->data};
         if (given->dtype != FITD_STRING) continue;
         list[i]->data = (ProtobufCBinaryData){0, ARENA_NEW(arena, uint8_t, bytes)};
-        Status status = list[i]->data.data ? tensor_send(given, append, &list[i]->data) : status_out_of_memory();
+        Status status = list[i]->data.data ? tensor_send(given, append, &list[i]->data)
+                                           : status_out_of_memory();
         if (status) return status;
     }
     **message = (Fitd__V1__Tensors){PROTOBUF_C_MESSAGE_INIT(&fitd__v1__tensors__descriptor),

@@ -3,8 +3,9 @@
 
 Status model_adapt(Session *session, const fitd_dataset *data, uint32_t flags) {
     fitd_request *all = &session->request;
-    fitd_request request = FITD_REQUEST(.model_id = all->model_id, .model_job_id = all->model_job_id,
-                                        .model_published = all->model_published, .dataset_id = data->id);
+    fitd_request request =
+        FITD_REQUEST(.model_id = all->model_id, .model_job_id = all->model_job_id,
+                     .model_published = all->model_published, .dataset_id = data->id);
     fitd_model *model = NULL;
     Status status = checked(fitd_adapt(session->client, &request, session->layers, flags, &model));
     if (status) return status;

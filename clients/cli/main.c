@@ -48,7 +48,8 @@ static const Command commands[] = {
      command_predict, "Print a model's outputs, or save them as .npy or .npz with -o.",
      "trained.keras x.npy -o predictions.npy"},
     {"adapt", "MODEL DATA", 2, 2, TARGETS | READING | ADAPTING | WRITING, command_adapt,
-     "Give layers their vocabularies, statistics and bins; print the model's id, or save it with -o.",
+     "Give layers their vocabularies, statistics and bins; print the model's id, or save it with "
+     "-o.",
      "model.json table.csv --target label -o adapted.json"},
     {"check", "MODEL", 1, 1, COMPILING, command_check,
      "List everything in a model that the server cannot run.", "model.keras"},

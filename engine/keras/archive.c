@@ -327,7 +327,8 @@ static bool add_assets(zip_t *zip, const Archive *archive) {
         const Bytes content = archive->assets[i].content;
         char *name;
         if (asprintf(&name, ASSETS "%s", archive->assets[i].name) < 0) return false;
-        added = add_member(zip, name, zip_source_buffer(zip, content.data, (uint64_t)content.size, 0));
+        added =
+            add_member(zip, name, zip_source_buffer(zip, content.data, (uint64_t)content.size, 0));
         free(name);
     }
     return added;
@@ -362,7 +363,8 @@ Status archive_write(const Archive *archive, const char *path) {
 
     zip = zip_open(path, ZIP_CREATE | ZIP_TRUNCATE, NULL);
     if (!zip || fseeko(hdf5, 0, SEEK_SET) != 0) TRY(status_from_errno("cannot write the model"));
-    if (!add_text(zip, METADATA, metadata) || !add_text(zip, CONFIG, archive->config) || !add_assets(zip, archive))
+    if (!add_text(zip, METADATA, metadata) || !add_text(zip, CONFIG, archive->config) ||
+        !add_assets(zip, archive))
         TRY(write_failure(zip_get_error(zip)));
     zip_source_t *weights = zip_source_filep(zip, hdf5, 0, -1);
     if (weights) hdf5 = NULL; /* the source closes it */

@@ -39,8 +39,8 @@ json_t *shorthand_input_layer(const json_t *layers, json_t *batch_shape, const c
     for (int i = 1; json_object_get(names, name); i++)
         snprintf(name, sizeof name, "input_layer_%d", i);
     json_t *entry = json_pack("{ss ss s{so ss ss} sn}", "module", "keras.layers", "class_name",
-                              "InputLayer", "config", "batch_shape", batch_shape, "dtype",
-                              dtype, "name", names ? name : NULL, "registered_name");
+                              "InputLayer", "config", "batch_shape", batch_shape, "dtype", dtype,
+                              "name", names ? name : NULL, "registered_name");
     json_decref(names);
     return entry;
 }
@@ -70,7 +70,9 @@ static void add_input_layer(Config *config, json_t *layers) {
     if (!shape) shape = json_incref(built);
     const bool text =
         json_has_class(first, "TextVectorization") || json_has_class(first, "StringLookup");
-    const char *dtype = text ? "string" : json_has_class(first, "IntegerLookup") ? "int64" : "float32";
+    const char *dtype = text                                     ? "string"
+                        : json_has_class(first, "IntegerLookup") ? "int64"
+                                                                 : "float32";
     if (shape && json_array_insert_new(layers, 0, shorthand_input_layer(layers, shape, dtype)) != 0)
         problems_need(config->problems, NULL);
 }

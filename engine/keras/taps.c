@@ -76,8 +76,9 @@ static Origin look_up(const Walk *w, Layer *layer, Origin x) {
     if (port && w->model->root->network->open_input)
         port->dtype = kind == LOOKUP_INTEGER ? DTYPE_I32 : DTYPE_STRING;
     if (!port)
-        config_problem(&c, "", "runs before the other layers, so it must take an input of the "
-                               "model, as it is or reshaped");
+        config_problem(&c, "",
+                       "runs before the other layers, so it must take an input of the "
+                       "model, as it is or reshaped");
     else if (kind == LOOKUP_INTEGER)
         expect_numbers(w, layer->name, x);
     else if (port->dtype != DTYPE_STRING)
@@ -112,7 +113,8 @@ static void normalize(const Walk *w, Layer *layer, Origin x) {
 }
 
 static Origin discretize(const Walk *w, Layer *layer, Origin x) {
-    const int64_t boundaries = (int64_t)json_array_size(json_untuple((json_t *)field(layer, "bin_boundaries")));
+    const int64_t boundaries =
+        (int64_t)json_array_size(json_untuple((json_t *)field(layer, "bin_boundaries")));
     const bool gives_ids = !field(layer, "output_mode") || field_is(layer, "output_mode", "int");
     add_tap(w, layer, x);
     layer->unadapted = !boundaries;
@@ -180,7 +182,8 @@ static Origins pass_on(const Walk *w, const Node *node, Origins sources) {
     if (!ports_match(&ignored, "", "", (Ports){nested->input_ports, nested->input_count}, names,
                      count, places))
         return (Origins){0};
-    for (int i = 0; i < nested->input_count; i++) items[i] = sources.items[first->first + places[i]];
+    for (int i = 0; i < nested->input_count; i++)
+        items[i] = sources.items[first->first + places[i]];
     if (!nested->over_time) return (Origins){items, nested->input_count};
     expect_numbers(w, node->member->layer->name, *items);
     return (Origins){0};

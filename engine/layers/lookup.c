@@ -22,15 +22,18 @@ static Value *take_codes(Call *c, const Lookup *l) {
                           batch_text(shape).text);
     if (splits && shape.dims[0] != value_shape(lowering->rows).dims[0])
         return graph_fail(g, "needs an input with the rows of the data");
-    if (!splits) return given ? graph_reshape(g, codes, shape) : graph_broadcast(g, graph_integer(g, 0), shape);
+    if (!splits)
+        return given ? graph_reshape(g, codes, shape)
+                     : graph_broadcast(g, graph_integer(g, 0), shape);
 
     const bool varies = !l->length && l->mode <= MODE_ONE_HOT;
     if (given && varies && one_string && !c->state->called)
-        lowering_note(lowering,
-                      "\"%s\" has no output_sequence_length, so all rows are padded to the longest, "
-                      "of %" PRId64 " tokens; Keras pads each batch by itself, which gives the same "
-                      "results where the padding is masked",
-                      c->config->layer, value_shape(codes).dims[1]);
+        lowering_note(
+            lowering,
+            "\"%s\" has no output_sequence_length, so all rows are padded to the longest, "
+            "of %" PRId64 " tokens; Keras pads each batch by itself, which gives the same "
+            "results where the padding is masked",
+            c->config->layer, value_shape(codes).dims[1]);
     if (given || varies) return codes;
     return graph_broadcast(g, graph_integer(g, 0), SHAPE(shape.dims[0], max_i64(l->length, 1)));
 }
@@ -68,12 +71,15 @@ static Value *lookup(Call *c) {
     const Shape shape = value_shape(codes);
     const int64_t depth = lookup_depth(l);
     if (l->mode == MODE_ONE_HOT) {
-        const bool has_room = !lookup_splits(l) && shape.rank > 1 && shape.dims[shape.rank - 1] == 1;
+        const bool has_room =
+            !lookup_splits(l) && shape.rank > 1 && shape.dims[shape.rank - 1] == 1;
         return one_hot(g, mask_expand(g, codes, shape.rank + !has_room), depth);
     }
     if (shape.rank != 2)
-        return graph_fail(g, "counts the tokens in each row, so it needs an input with 2 axes, like "
-                             "(None, 1), and not %s", batch_text(shape).text);
+        return graph_fail(g,
+                          "counts the tokens in each row, so it needs an input with 2 axes, like "
+                          "(None, 1), and not %s",
+                          batch_text(shape).text);
     Value *y = count(g, codes, depth);
     if (l->mode == MODE_MULTI_HOT) return graph_map2(g, FN_MINIMUM, y, graph_scalar(g, 1));
     return l->idf ? graph_multiply(g, y, graph_constant(g, DTYPE_F32, SHAPE(depth), l->idf)) : y;

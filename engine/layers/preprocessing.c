@@ -125,9 +125,8 @@ static Value *discretization(Call *c) {
     config_take(c->config, "epsilon");
     json_t *boundaries = config_take(c->config, "bin_boundaries");
     if (!is_ascending(boundaries)) {
-        config_problem(
-            c->config, "bin_boundaries",
-            "must be a list of ascending numbers; give one, or " ADAPT_ADVICE);
+        config_problem(c->config, "bin_boundaries",
+                       "must be a list of ascending numbers; give one, or " ADAPT_ADVICE);
         return NULL;
     }
     /* Counted from the top, which puts a NaN in the last bin. */

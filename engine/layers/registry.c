@@ -15,7 +15,7 @@
     X(reshaping_layers)                                                                            \
     X(merging_layers)                                                                              \
     X(preprocessing_layers)                                                                        \
-    X(lookup_layers) \
+    X(lookup_layers)                                                                               \
     X(attention_layers)                                                                            \
     X(convnext_layers)                                                                             \
     X(inception_layers)                                                                            \

@@ -35,14 +35,17 @@ static Status count_row(Survey *s, const RowTokens *tokens, Census *census) {
     census->documents++;
     for (int64_t i = 0; i < tokens->count; i++) {
         const Bytes token = row_tokens_at(tokens, i);
-        if ((l->mask.data && bytes_equal(token, l->mask)) || (l->oov.data && bytes_equal(token, l->oov)))
+        if ((l->mask.data && bytes_equal(token, l->mask)) ||
+            (l->oov.data && bytes_equal(token, l->oov)))
             continue;
         const int place = vocabulary_add(&census->seen, token, &s->arena);
-        if (place < 0 || (place == census->count && !ARENA_PUSH(&s->arena, census->tallies, census->count)))
-            return status_new(STATUS_RESOURCE_EXHAUSTED,
-                              "counting over %d different tokens takes more than the limit of %" PRId64
-                              " bytes; adapt it to a part of the data",
-                              census->count, s->spec->memory_bytes);
+        if (place < 0 ||
+            (place == census->count && !ARENA_PUSH(&s->arena, census->tallies, census->count)))
+            return status_new(
+                STATUS_RESOURCE_EXHAUSTED,
+                "counting over %d different tokens takes more than the limit of %" PRId64
+                " bytes; adapt it to a part of the data",
+                census->count, s->spec->memory_bytes);
         Tally *tally = &census->tallies[place];
         tally->token = census->seen.tokens[place];
         tally->count++;
@@ -61,8 +64,10 @@ static int compare_tallies(const void *first, const void *second, void *lookup) 
     const Tally *a = second, *b = first;
     if (a->count != b->count) return a->count < b->count ? -1 : 1;
     if (((const Lookup *)lookup)->kind == LOOKUP_INTEGER)
-        return (integer_of(a->token) > integer_of(b->token)) - (integer_of(a->token) < integer_of(b->token));
-    const int order = memcmp(a->token.data, b->token.data, (size_t)min_i64(a->token.size, b->token.size));
+        return (integer_of(a->token) > integer_of(b->token)) -
+               (integer_of(a->token) < integer_of(b->token));
+    const int order =
+        memcmp(a->token.data, b->token.data, (size_t)min_i64(a->token.size, b->token.size));
     return order ? order : (a->token.size > b->token.size) - (a->token.size < b->token.size);
 }
 
@@ -80,7 +85,9 @@ static Status store_vocabulary(Config *c, Lookup *l) {
                        : strlen(text) == (size_t)token.size ? json_string(text)
                                                             : NULL;
         if (!item)
-            return INVALID("the token \"%.60s\" is not UTF-8 or has a zero byte, so Keras could not load it", text);
+            return INVALID(
+                "the token \"%.60s\" is not UTF-8 or has a zero byte, so Keras could not load it",
+                text);
         if (json_array_append_new(list, item) != 0 ||
             (l->idf && json_array_append_new(idf, json_real(l->idf[lookup_first_id(l) + i])) != 0))
             return status_out_of_memory();
@@ -93,13 +100,15 @@ static Status keep_most_frequent(Survey *s, Census *census) {
     Arena *lasting = s->config->problems->arena;
     if (!census->tallies) return INVALID("the data has no tokens");
     qsort_r(census->tallies, (size_t)census->count, sizeof(Tally), compare_tallies, l);
-    const int64_t kept = l->max_tokens ? min_i64(census->count, l->max_tokens - lookup_first_id(l)) : census->count;
+    const int64_t kept =
+        l->max_tokens ? min_i64(census->count, l->max_tokens - lookup_first_id(l)) : census->count;
     double *idf = ARENA_NEW(lasting, double, kept);
     if (!idf) return status_out_of_memory();
     l->vocabulary = (Vocabulary){0};
     for (int64_t i = 0; i < kept; i++) {
         const Tally *tally = &census->tallies[i];
-        if (vocabulary_add(&l->vocabulary, tally->token, lasting) < 0) return status_out_of_memory();
+        if (vocabulary_add(&l->vocabulary, tally->token, lasting) < 0)
+            return status_out_of_memory();
         idf[i] = (float)log(1 + (double)census->documents / (double)(1 + tally->documents));
     }
     if (l->mode == MODE_TF_IDF && !lookup_set_idf(l, idf, lasting)) return status_out_of_memory();
@@ -112,7 +121,8 @@ Status adapt_lookup(Survey *s) {
     RowTokens tokens = {0};
     for (const Tap *tap = s->taps; tap < s->taps + s->tap_count; tap++)
         for (int64_t row = 0; row < s->rows; row++) {
-            status = row_tokens_read(&tokens, &s->layer->lookup->splitting, &s->inputs[*tap->inputs], row);
+            status = row_tokens_read(&tokens, &s->layer->lookup->splitting,
+                                     &s->inputs[*tap->inputs], row);
             TRY(status_context(status, "row %" PRId64, row));
             TRY(count_row(s, &tokens, &census));
         }
@@ -144,16 +154,17 @@ static Status adapt_layer(Model *model, Survey s) {
     for (const Tap *tap = model->taps; tap < model->taps + model->tap_count; tap++) {
         if (tap->layer != s.layer) continue;
         if (!tap->count)
-            TRY(INVALID("only a layer that takes the model's inputs, or a Concatenate of them, can be "
-                        "adapted here; adapt this one in Keras, or give its state in its config"));
+            TRY(INVALID(
+                "only a layer that takes the model's inputs, or a Concatenate of them, can be "
+                "adapted here; adapt this one in Keras, or give its state in its config"));
         Tap *added = ARENA_PUSH(&s.arena, taps, s.tap_count);
         TRY(allocated(added));
         *added = *tap;
     }
     s.taps = taps;
-    TRY(s.layer->lookup                                      ? adapt_lookup(&s)
+    TRY(s.layer->lookup                                     ? adapt_lookup(&s)
         : strcmp(s.layer->class_name, "Normalization") == 0 ? adapt_normalization(&s)
-                                                             : adapt_discretization(&s));
+                                                            : adapt_discretization(&s));
     TRY(problems_status(&problems));
 done:
     arena_clear(&s.arena);
@@ -206,16 +217,18 @@ static Status make_archive(Model *model, const json_t *replaced, Archive *archiv
         Config compile = config_open(&problems, "", model->compile);
         Config optimizer = config_open(&problems, "", config_take(&compile, "optimizer"));
         const bool bare = json_is_string(optimizer.json);
-        config_set(bare ? &compile : &optimizer, bare ? "optimizer" : "class_name", json_string("SparseAdam"));
+        config_set(bare ? &compile : &optimizer, bare ? "optimizer" : "class_name",
+                   json_string("SparseAdam"));
     }
     TRY(problems_status(&problems));
     TRY(model_describe(model, archive));
     if (model->file) TRY(keep_weights(model, replaced, archive));
     if ((int64_t)strlen(archive->config) > model->limits.json_bytes)
-        return status_new(STATUS_RESOURCE_EXHAUSTED,
-                          "with its vocabularies, the model's JSON has more than the limit of %" PRId64
-                          " bytes; set max_tokens",
-                          model->limits.json_bytes);
+        return status_new(
+            STATUS_RESOURCE_EXHAUSTED,
+            "with its vocabularies, the model's JSON has more than the limit of %" PRId64
+            " bytes; set max_tokens",
+            model->limits.json_bytes);
 done:
     return status;
 }
@@ -237,12 +250,16 @@ Status model_adapt(Model *model, const Dataset *data, const AdaptSpec *spec, Arc
     for (int i = 0; i < model->tap_count; i++) {
         Layer *layer = model->taps[i].layer;
         if (!layer->unadapted) continue;
-        TRY(adapt_layer(model, (Survey){.spec = spec, .layer = layer, .inputs = inputs,
-                                        .ports = network->input_ports, .rows = data->rows}));
+        TRY(adapt_layer(model, (Survey){.spec = spec,
+                                        .layer = layer,
+                                        .inputs = inputs,
+                                        .ports = network->input_ports,
+                                        .rows = data->rows}));
         layer->unadapted = false;
         const char *group = arena_printf(&model->arena, "%s/vars", layer->path);
         const char **name = ARENA_PUSH(&model->arena, names, count);
-        if (!name || json_object_set_new(replaced, group, json_true()) != 0) TRY(status_out_of_memory());
+        if (!name || json_object_set_new(replaced, group, json_true()) != 0)
+            TRY(status_out_of_memory());
         *name = layer->name;
     }
     *adapted = (Names){names, count};

@@ -107,7 +107,8 @@ Status encoding_create(const Model *model, const Dataset *data, Encoding **creat
     TRY(allocated(e->columns = arena_copy(&e->arena, data->x.tensors,
                                           (size_t)data->x.count * sizeof *e->columns)));
     /* A model's problems are for lowering to report, together with those that it finds. */
-    if (encoding_is_needed(model, data) && !model->problems.total) TRY(plan_columns(e, model, data));
+    if (encoding_is_needed(model, data) && !model->problems.total)
+        TRY(plan_columns(e, model, data));
     /* A step needs only the shape of strings, so any of their bytes can stand in for them. */
     for (int i = 0; i < e->column_count; i++)
         if (e->columns[i].dtype == DTYPE_STRING) e->columns[i].dtype = DTYPE_U8;
@@ -152,7 +153,8 @@ static Status make_block(Encoding *e) {
     } else if (!(e->block = ARENA_NEW(&e->arena, char, e->bytes))) {
         return status_out_of_memory();
     }
-    for (int i = 0; i < e->work_count; i++) e->works[i].column->data = e->block + e->works[i].offset;
+    for (int i = 0; i < e->work_count; i++)
+        e->works[i].column->data = e->block + e->works[i].offset;
     return OK;
 }
 
@@ -178,7 +180,8 @@ static Status fill_row(Encoding *e, const Work *work, void *row) {
 static Status write_piece(const Encoding *e, const char *piece, int64_t bytes, int64_t offset) {
     static const char zeros[PAGE_BYTES];
     for (int64_t start = 0, end = 0; start < bytes; start = end += PAGE_BYTES) {
-        while (end < bytes && memcmp(piece + end, zeros, (size_t)min_i64(bytes - end, PAGE_BYTES)) != 0)
+        while (end < bytes &&
+               memcmp(piece + end, zeros, (size_t)min_i64(bytes - end, PAGE_BYTES)) != 0)
             end += PAGE_BYTES;
         for (int64_t count; start < min_i64(end, bytes); start += count) {
             count = pwrite(e->descriptor, piece + start, (size_t)(min_i64(end, bytes) - start),

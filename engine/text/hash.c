@@ -64,8 +64,8 @@ static void mix_32(const uint8_t *s, uint64_t a, uint64_t b, uint64_t pair[2]) {
 static void mix_64(Farm *f, const uint8_t *s, uint64_t factor, uint64_t weight) {
     const uint64_t x =
         right(f->x + f->y + f->v[0] + word_at(s + 8), 37) * factor ^ f->w[1] * weight;
-    f->y = right(f->y + f->v[1] + word_at(s + 48), 42) * factor + f->v[0] * weight +
-           word_at(s + 40);
+    f->y =
+        right(f->y + f->v[1] + word_at(s + 48), 42) * factor + f->v[0] * weight + word_at(s + 40);
     f->x = right(f->z + f->w[0], 33) * factor;
     f->z = x;
     mix_32(s, f->v[1] * factor, x + f->w[0], f->v);

@@ -257,7 +257,8 @@ Lookup *lookup_read(Config *c, LookupKind kind, const Archive *archive, const ch
     if (!l) return NULL;
     l->kind = kind;
     l->hashes = true;
-    l->mode = modes[config_choice(c, "output_mode", "int one_hot multi_hot count tf_idf binary tf-idf")];
+    l->mode =
+        modes[config_choice(c, "output_mode", "int one_hot multi_hot count tf_idf binary tf-idf")];
     (kind == LOOKUP_TEXT ? read_text_options : read_lookup_options)(c, l);
     l->max_tokens = config_int(c, "max_tokens", 0, 2, MAX_IDS);
     l->pads = config_bool(c, "pad_to_max_tokens", false);
@@ -281,16 +282,18 @@ Status lookup_export(const Lookup *l, const char *path, Archive *a) {
         if (l->asset.data) {
             Asset *asset = ARENA_PUSH(arena, a->assets, a->asset_count);
             if (!asset) return status_out_of_memory();
-            *asset = (Asset){arena_printf(arena, "%s%s/" VOCABULARY_FILE, path, within),
-                             {arena_copy(arena, l->asset.data, (size_t)l->asset.size + 1), l->asset.size}};
+            *asset = (Asset){
+                arena_printf(arena, "%s%s/" VOCABULARY_FILE, path, within),
+                {arena_copy(arena, l->asset.data, (size_t)l->asset.size + 1), l->asset.size}};
             if (!asset->name || !asset->content.data) return status_out_of_memory();
         }
         if (!l->idf) continue;
         HostTensor *weight = ARENA_PUSH(arena, a->weights, a->weight_count);
         if (!weight) return status_out_of_memory();
         const int64_t depth = lookup_depth(l);
-        *weight = (HostTensor){arena_printf(arena, "%s%s/vars/" IDF_WEIGHTS, path, within), DTYPE_F32,
-                               SHAPE(depth), arena_copy(arena, l->idf, (size_t)depth * sizeof *l->idf)};
+        *weight =
+            (HostTensor){arena_printf(arena, "%s%s/vars/" IDF_WEIGHTS, path, within), DTYPE_F32,
+                         SHAPE(depth), arena_copy(arena, l->idf, (size_t)depth * sizeof *l->idf)};
         if (!weight->name || !weight->data) return status_out_of_memory();
     }
     return OK;

@@ -18,9 +18,11 @@ static Status visit_tap(Survey *s, const Tap *tap, Visitor *visit, void *context
             return INVALID("it takes numbers, and input \"%s\" has strings", input->tensor.name);
         for (int64_t row = 0; row < s->rows; row++) {
             for (int64_t i = 0; i < width; i++) {
-                const double value = host_tensor_number(&input->tensor, (row * width + i) * input->stride);
+                const double value =
+                    host_tensor_number(&input->tensor, (row * width + i) * input->stride);
                 if (!(fabs(value) <= FLT_MAX))
-                    return INVALID("row %" PRId64 ": input \"%s\" has the value %g", row, input->tensor.name, value);
+                    return INVALID("row %" PRId64 ": input \"%s\" has the value %g", row,
+                                   input->tensor.name, value);
                 visit(context, before + i, value);
             }
             TRY(survey_advance(s, width));
@@ -33,7 +35,8 @@ done:
 
 static Status visit_all(Survey *s, Visitor *visit, void *context) {
     Status status = OK;
-    for (int i = 0; !status && i < s->tap_count; i++) status = visit_tap(s, &s->taps[i], visit, context);
+    for (int i = 0; !status && i < s->tap_count; i++)
+        status = visit_tap(s, &s->taps[i], visit, context);
     return status;
 }
 
@@ -65,7 +68,8 @@ static Shape tap_shape(const Survey *s, const Tap *tap) {
         const Shape port = s->ports[tap->inputs[i]].shape;
         Shape shape = input->tensor.shape;
         if (port.rank == shape.rank + 1) shape.dims[shape.rank++] = 1;
-        if (port.rank && port.rank == shape.rank - 1 && shape.dims[port.rank] == 1) shape.dims[--shape.rank] = 0;
+        if (port.rank && port.rank == shape.rank - 1 && shape.dims[port.rank] == 1)
+            shape.dims[--shape.rank] = 0;
         if (!tap->reshaped) return shape;
         if (shape.rank > 2 || (tap->count == 1 && input_row_elements(input) > 1)) return SCALAR;
         width += input_row_elements(input);
@@ -93,7 +97,8 @@ static json_t *moments_to_json(const Moments **next, Shape shape, int axis, bool
     }
     json_t *list = json_array();
     for (int64_t i = 0; i < shape.dims[axis]; i++) {
-        if (json_array_append_new(list, moments_to_json(next, shape, axis + 1, variance)) == 0) continue;
+        if (json_array_append_new(list, moments_to_json(next, shape, axis + 1, variance)) == 0)
+            continue;
         json_decref(list);
         return NULL;
     }
@@ -106,10 +111,12 @@ Status adapt_normalization(Survey *s) {
     const Shape shape = tap_shape(s, s->taps);
     for (int i = 0; i < s->tap_count; i++)
         if (shape.rank == 0 || !shape_equal(shape, tap_shape(s, &s->taps[i])))
-            return INVALID("its input is reshaped, or differs from call to call; adapt it in Keras");
+            return INVALID(
+                "its input is reshaped, or differs from call to call; adapt it in Keras");
     const unsigned axes = read_axes(s->config, shape.rank);
     if (axes & 1)
-        return INVALID("axis: must be null, or axes of the input %s other than the batch's", batch_text(shape).text);
+        return INVALID("axis: must be null, or axes of the input %s other than the batch's",
+                       batch_text(shape).text);
     Shape kept = SCALAR;
     for (int i = 1; i < shape.rank; i++)
         if (axes >> i & 1) kept.dims[kept.rank++] = shape.dims[i];
@@ -117,7 +124,8 @@ Status adapt_normalization(Survey *s) {
         return INVALID("it would have more means than the limit of %d", MAX_STATISTICS);
 
     const int64_t width = shape_elements(shape) / s->rows;
-    Averaging a = {ARENA_NEW(&s->arena, Moments, shape_elements(kept)), ARENA_NEW(&s->arena, int64_t, width)};
+    Averaging a = {ARENA_NEW(&s->arena, Moments, shape_elements(kept)),
+                   ARENA_NEW(&s->arena, int64_t, width)};
     if (!a.kept || !a.places) return status_out_of_memory();
     for (int64_t place = 0; place < width; place++)
         for (int64_t i = shape.rank - 1, rest = place, stride = 1; i > 0; rest /= shape.dims[i--]) {
@@ -134,7 +142,8 @@ done:
 }
 
 /* Discretization. Keras sorts the values, keeps about 1 / epsilon of them at even steps, and
- * interpolates twice between those. Here the same values are found a byte at a time, by counting. */
+ * interpolates twice between those. Here the same values are found a byte at a time, by counting.
+ */
 
 enum { DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS };
 
@@ -162,7 +171,8 @@ static float value_of(uint32_t key) {
 static void count_digit(void *context, int64_t place, double value) {
     (void)place;
     const Selection *s = context;
-    const uint32_t key = key_of((float)value) >> s->shift, known = key / DIGITS * DIGITS << s->shift;
+    const uint32_t key = key_of((float)value) >> s->shift,
+                   known = key / DIGITS * DIGITS << s->shift;
     int64_t low = 0;
     for (int64_t high = s->count; low < high;) {
         const int64_t middle = (low + high) / 2;
@@ -183,7 +193,8 @@ static Status select_values(Survey *survey, Selection *s) {
             for (first = min_i64(first, i); first > 0 && s->keys[first - 1] == s->keys[i];) first--;
             const int64_t *counts = &s->digits[first * DIGITS];
             uint32_t digit = 0;
-            for (; digit < DIGITS - 1 && s->ranks[i] >= counts[digit]; digit++) s->ranks[i] -= counts[digit];
+            for (; digit < DIGITS - 1 && s->ranks[i] >= counts[digit]; digit++)
+                s->ranks[i] -= counts[digit];
             s->keys[i] |= digit << s->shift;
         }
     }
@@ -213,7 +224,8 @@ static bool compress(Quantile **summary, int64_t *count, double epsilon, Arena *
         const double low = sums[k] / sums[n - 1], high = sums[next] / sums[n - 1];
         const double part = share > low && high > low ? (share - low) / (high - low) : 0;
         const double sum = sums[k] + part * ((double)sums[next] - sums[k]);
-        fewer[i] = (Quantile){(float)(q[k].value + part * ((double)q[next].value - q[k].value)), (float)(sum - before)};
+        fewer[i] = (Quantile){(float)(q[k].value + part * ((double)q[next].value - q[k].value)),
+                              (float)(sum - before)};
         before = sum;
     }
     *summary = fewer;
@@ -228,24 +240,30 @@ Status adapt_discretization(Survey *s) {
     TRY(problems_status(s->config->problems));
     int64_t total = 0;
     for (const Tap *tap = s->taps; tap < s->taps + s->tap_count; tap++)
-        for (int i = 0; i < tap->count; i++) total += shape_elements(s->inputs[tap->inputs[i]].tensor.shape);
+        for (int i = 0; i < tap->count; i++)
+            total += shape_elements(s->inputs[tap->inputs[i]].tensor.shape);
     const double step = fmax((double)total / (1 / epsilon), 1);
     int64_t count = total / (int64_t)step;
-    Selection selection = {count, ARENA_NEW(&s->arena, uint32_t, count), ARENA_NEW(&s->arena, int64_t, count),
-                           ARENA_NEW(&s->arena, int64_t, count * DIGITS), 0};
+    Selection selection = {count, ARENA_NEW(&s->arena, uint32_t, count),
+                           ARENA_NEW(&s->arena, int64_t, count),
+                           ARENA_NEW(&s->arena, int64_t, count *DIGITS), 0};
     Quantile *summary = ARENA_NEW(&s->arena, Quantile, count);
-    if (!selection.keys || !selection.ranks || !selection.digits || !summary) return status_out_of_memory();
+    if (!selection.keys || !selection.ranks || !selection.digits || !summary)
+        return status_out_of_memory();
     for (int64_t i = 0; i < count; i++) selection.ranks[i] = (i + 1) * (int64_t)step - 1;
     TRY(select_values(s, &selection));
-    for (int64_t i = 0; i < count; i++) summary[i] = (Quantile){value_of(selection.keys[i]), (float)step};
-    if (!compress(&summary, &count, epsilon, &s->arena) || !compress(&summary, &count, 1 / (double)bins, &s->arena))
+    for (int64_t i = 0; i < count; i++)
+        summary[i] = (Quantile){value_of(selection.keys[i]), (float)step};
+    if (!compress(&summary, &count, epsilon, &s->arena) ||
+        !compress(&summary, &count, 1 / (double)bins, &s->arena))
         return status_out_of_memory();
     if (count < 2) return INVALID("the data has too few values for two bins");
 
     json_t *list = json_array();
     config_set(s->config, "bin_boundaries", list);
     for (int64_t i = 0; !s->config->problems->exhausted && i < count - 1; i++)
-        if (json_array_append_new(list, json_real(summary[i].value)) != 0) return status_out_of_memory();
+        if (json_array_append_new(list, json_real(summary[i].value)) != 0)
+            return status_out_of_memory();
 done:
     return status;
 }

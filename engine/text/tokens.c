@@ -58,7 +58,11 @@ static void add_word(RowTokens *t, const void *word, int64_t size) {
 
 /* The longest start of a UTF-8 character counts as one, and is replaced if it is not all of it. */
 static int64_t add_character(RowTokens *t, const uint8_t *s, int64_t left) {
-    const int needed = s[0] < 0x80 ? 1 : s[0] < 0xc2 || s[0] > 0xf4 ? 0 : s[0] < 0xe0 ? 2 : s[0] < 0xf0 ? 3 : 4;
+    const int needed = s[0] < 0x80                  ? 1
+                       : s[0] < 0xc2 || s[0] > 0xf4 ? 0
+                       : s[0] < 0xe0                ? 2
+                       : s[0] < 0xf0                ? 3
+                                                    : 4;
     int least = s[0] == 0xe0 ? 0xa0 : s[0] == 0xf0 ? 0x90 : 0x80;
     int most = s[0] == 0xed ? 0x9f : s[0] == 0xf4 ? 0x8f : 0xbf;
     int size = 1;

@@ -25,7 +25,7 @@ typedef struct {
 } RowTokens;
 
 MUST_CHECK Status row_tokens_read(RowTokens *tokens, const Splitting *how, const Input *input,
-                              int64_t row);
+                                  int64_t row);
 /* It is followed by a space, and lasts until the next row is read. */
 Bytes row_tokens_at(const RowTokens *tokens, int64_t index);
 void row_tokens_clear(RowTokens *tokens);

@@ -61,7 +61,8 @@ Status labels_match(Model *model, ModelUse use, Arena *arena, Dataset *data) {
     int32_t *numbers = ARENA_NEW(arena, int32_t, given.count);
     int unknown = -1;
     TRY(allocated(numbers));
-    if (use != USE_FIT && model_inputs(model).count <= 1) TRY(check_columns(model_data_options(model), &data->origin->options));
+    if (use != USE_FIT && model_inputs(model).count <= 1)
+        TRY(check_columns(model_data_options(model), &data->origin->options));
     if (use != USE_PREDICT && known.count && given.count) {
         TRY(find_numbers(known, given, numbers, &unknown));
         if (use != USE_FIT && unknown >= 0)

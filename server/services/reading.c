@@ -103,8 +103,10 @@ static Status take_columns(Ports inputs, Arena *arena, ReadOptions *like) {
     bool suits = !status && inputs.count > 0 && inputs.count <= DATASET_MAX_TENSORS;
     for (int i = 0; suits && i < inputs.count; i++) {
         const Port *port = &inputs.ports[i];
-        suits = takes_one_value(port) && (!like->features.count || json_object_get(trained, port->name));
-        if (!(names[i] = arena_printf(arena, "%s", port->name))) suits = !(status = status_out_of_memory());
+        suits = takes_one_value(port) &&
+                (!like->features.count || json_object_get(trained, port->name));
+        if (!(names[i] = arena_printf(arena, "%s", port->name)))
+            suits = !(status = status_out_of_memory());
         if (port->dtype == DTYPE_STRING) names[inputs.count + texts.count++] = names[i];
     }
     json_decref(trained);

@@ -304,7 +304,12 @@ def test_fitctl_trains_on_penguins_as_the_manual_says(server, tmp_path):
     def shell(commands):
         env = {**os.environ, "FITD_SERVER": server.address, "PATH": f"{BIN}:{os.environ['PATH']}"}
         done = subprocess.run(
-            ["sh", "-ec", commands], cwd=tmp_path, env=env, capture_output=True, text=True, check=False
+            ["sh", "-ec", commands],
+            cwd=tmp_path,
+            env=env,
+            capture_output=True,
+            text=True,
+            check=False,
         )
         assert done.returncode == 0, done.stderr
         return done.stdout

@@ -164,7 +164,7 @@ typedef struct {
     /* Called as the bytes of an upload are sent. */
     void (*progress)(void *context, int64_t sent, int64_t total);
     void *context;
-    const char *like_published; /* one more of the `like` fields */
+    const char *like_published;       /* one more of the `like` fields */
     const char *const *text_features; /* ends with NULL */
     int64_t split_features;           /* 1 switches it on */
 } fitd_files;

@@ -53,9 +53,7 @@ def adapt_file(
     return json.loads(content)
 
 
-def _adapting(
-    layers: Sequence[Any], model: dict[str, Any]
-) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _adapting(layers: Sequence[Any], model: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Each layer that has an `adapt`, with its config, through nested models."""
     entries = {entry["config"].get("name"): entry for entry in model["config"].get("layers", ())}
     for layer in (layer for layer in layers if layer.name in entries):

@@ -165,8 +165,8 @@ Status read_idx(Import *import, Bytes file, Dataset *dataset) {
     if (rank > MAX_RANK)
         return INVALID("the array has rank %d, and the limit is %d", rank, MAX_RANK);
     if (file.size < 4 + 4 * rank) return INVALID("the file is cut off");
-    Array a = {dtype, dtype_size(dtype), true,
-               false, {.rank = rank},    bytes_from(file, 4 + 4 * rank), 0};
+    Array a = {
+        dtype, dtype_size(dtype), true, false, {.rank = rank}, bytes_from(file, 4 + 4 * rank), 0};
     for (int i = 0; i < rank; i++)
         a.shape.dims[i] = (int64_t)load_number(file.data + 4 + 4 * i, 4, true);
     return add_array(import, &a, &dataset->x);

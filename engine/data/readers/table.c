@@ -1,5 +1,5 @@
-/* A table as a dataset: its features as one float32 matrix, or as a tensor each if they are split or
- * some are text, and its targets as numbers or classes.
+/* A table as a dataset: its features as one float32 matrix, or as a tensor each if they are split
+ * or some are text, and its targets as numbers or classes.
  *
  * The rows are read twice. The first time finds what only the whole file can tell: its decimal
  * mark, and whether its target is text. Whatever is open to doubt is an error with its place. */
@@ -198,7 +198,9 @@ static const char *mark_text(Table *t, Names names) {
     for (int k = names.count - 1; k >= 0; k--) {
         const Word key = word_key(names.items[k]);
         int i = 0;
-        while (i < t->features && strcmp(word_key(t->names.items[t->columns[i]]).text, key.text) != 0) i++;
+        while (i < t->features &&
+               strcmp(word_key(t->names.items[t->columns[i]]).text, key.text) != 0)
+            i++;
         if (i < t->features)
             t->is_text[i] = true;
         else
@@ -214,8 +216,10 @@ static Status choose_text(Table *t, bool like_other) {
     const bool few = t->features < DATASET_MAX_TENSORS;
     TRY(allocated(t->is_text = ARENA_NEW(&t->import->arena, bool, t->features)));
     t->split = options->split_features || options->text_features.count || like->split_features;
-    if (t->split && (!few || options->text_features.count + like->text_features.count > 2 * DATASET_MAX_TENSORS))
-        return INVALID("a table that has text or is split must have under %d features", DATASET_MAX_TENSORS);
+    if (t->split && (!few || options->text_features.count + like->text_features.count >
+                                 2 * DATASET_MAX_TENSORS))
+        return INVALID("a table that has text or is split must have under %d features",
+                       DATASET_MAX_TENSORS);
     if (!like_other && few) TRY(guess_text(t));
     mark_text(t, like->text_features);
     const char *stray = mark_text(t, options->text_features);
@@ -293,7 +297,8 @@ static Status survey_row(Table *t) {
             return FAIL(t, cell_at(t, i), "\"%.60s\" is in a column that has no name",
                         cell_word(&csv->cells[i]).text);
     for (int i = 0; i < t->features + t->targets; i++)
-        TRY(survey_cell(t, cell_at(t, t->columns[i]), i >= t->features, i < t->features && t->is_text[i]));
+        TRY(survey_cell(t, cell_at(t, t->columns[i]), i >= t->features,
+                        i < t->features && t->is_text[i]));
 done:
     return status;
 }
