@@ -115,6 +115,8 @@ static Status advance_run(void *context, Turn *turn) {
 static void close_run(void *context, Status outcome) {
     Run *run = context;
     Draft *result = NULL, *latest = NULL;
+    /* A job that cannot store its events is stopped as by a cancel, and its weights are sound. */
+    const bool cancelled = status_code(outcome) == STATUS_CANCELLED || (!outcome && run->failure);
     if (run->failure) {
         status_free(outcome);
         outcome = run->failure;
@@ -124,7 +126,7 @@ static void close_run(void *context, Status outcome) {
     if (!outcome && run->recipe.options.use == USE_FIT) outcome = run_export(run, &result);
     if (!outcome && run->recipe.options.use == USE_PREDICT)
         outcome = predictions_draft(run->job, store_files(run->jobs->options.store), &result);
-    if (status_code(outcome) == STATUS_CANCELLED) latest = run_export_cancelled(run);
+    if (cancelled) latest = run_export_cancelled(run);
     reserve_clear(&run->reserve);
     job_destroy(run->job);
     if (!outcome) outcome = run_record_end(run, OK, result);

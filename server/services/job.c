@@ -154,7 +154,8 @@ static Status find_earlier(RpcCall *call, const char *request_id, Fitd__V1__JobK
 /* A retry may overtake its first try, which the store then refuses. */
 static Status unless_overtaken(Status failure, RpcCall *call, const char *request_id,
                                Fitd__V1__JobKind kind, Fitd__V1__Job **job, Journal **journal) {
-    if (!failure) return OK;
+    /* A call that waits for its turn is run again, and finds the job then. */
+    if (!failure || status_code(failure) == STATUS_UNAVAILABLE) return failure;
     Status status = find_earlier(call, request_id, kind, job, journal);
     if (!status && !*job) return failure;
     status_free(failure);

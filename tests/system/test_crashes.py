@@ -23,13 +23,13 @@ def fit_fields(seed):
     return {
         "data": wire.inline(*wire.blobs(600)),
         "batch_size": 1,
-        "epochs": 12,
+        "epochs": 6,
         "validation_split": 0.2,
         "execution": {"seed": seed, "threads": 1, "steps_per_execution": 64},
         "callbacks": [
-            configured("ReduceLROnPlateau", patience=3, min_delta=9),
+            configured("ReduceLROnPlateau", patience=2, min_delta=9),
             configured("EarlyStopping", patience=99, restore_best_weights=True),
-            configured("ModelCheckpoint", save_freq=2500),
+            configured("ModelCheckpoint", save_freq=1300),
         ],
     }
 
@@ -67,7 +67,6 @@ class Users:
             self.deleted.add(dataset)
         text = wire.sequential([1], wire.layer("Dense", units=self.count))
         self.models[wire.upload_model(self.server, text).id] = text
-        time.sleep(0.01)
 
     def cancel(self):
         if len(self.submitted) == len(self.cancelled):
@@ -99,10 +98,11 @@ class Users:
                 server.datasets.GetDataset(dataset_pb2.GetDatasetRequest(dataset_id=dataset))
 
 
-def repeat(action, killed):
+def repeat(action, killed, done):
     while not killed.is_set():
         try:
             action()
+            done.release()
         except grpc.RpcError as error:
             if not killed.is_set() or error.code() not in AWAY:
                 raise
@@ -119,10 +119,14 @@ def test_nothing_acknowledged_is_lost(start_server, kills):
     users = Users(server)
     with ThreadPoolExecutor(3) as threads:
         for _ in range(kills):
-            killed = threading.Event()
+            killed, done = threading.Event(), threading.Semaphore(0)
             actions = (users.fit, users.store, users.cancel)
-            work = [threads.submit(repeat, action, killed) for action in actions]
-            time.sleep(random.uniform(0, 0.15))
+            work = [threads.submit(repeat, action, killed, done) for action in actions]
+            # By work and not by time, so that a slow machine gets as far.
+            for _ in range(random.randrange(6)):
+                while not done.acquire(timeout=1) and not any(each.done() for each in work):
+                    pass
+            time.sleep(random.uniform(0, 0.03))
             killed.set()
             server.kill()
             for each in work:
@@ -137,5 +141,7 @@ def test_nothing_acknowledged_is_lost(start_server, kills):
         assert wire.stored_files(server) == {name for (name,) in database.execute(used)}
     assert not wire.stored_files(server, "incoming")
     resumed = sum("resuming" in e.log.message for seen in users.fits for e in seen)
-    print(f"{len(users.fits)} fits, {resumed} resumes, {len(users.models)} models")
+    print(
+        f"{len(users.fits)} fits, {resumed} resumes, {users.count} uploads, {len(users.cancelled)} cancels"
+    )
     assert resumed or kills < 100

@@ -90,6 +90,7 @@ def test_a_job_whose_history_fills_the_disk_fails_and_can_be_deleted(cramped):
     assert "disk is full" in wire.final(events).error.message
     epochs = [epoch.epoch for epoch in wire.of_kind(events, "epoch")]
     assert epochs == list(range(len(epochs)))
+    assert wire.predict(cramped, {"job_id": endless.id}, wire.blobs(2)[0]).shape == (2, 3)
 
     cramped.kill()
     wire.delete_job(cramped.start(), endless.id)
