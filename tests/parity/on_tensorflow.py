@@ -249,6 +249,31 @@ def case_table(client):
     assert_close(client.predict(model, csv, verbose=0), model(tensors), "a CSV file")
 
 
+def case_subclassed_layer_after_text(client):
+    class Scaled(L.Layer):
+        def build(self, shape):
+            self.scale = self.add_weight(shape=shape[-1:], initializer="ones")
+
+        def call(self, x):
+            return keras.ops.mean(x * self.scale, axis=1)
+
+    def make():
+        keras.utils.set_random_seed(1)
+        vectorize = L.TextVectorization(max_tokens=50, output_sequence_length=6)
+        layers = [vectorize, L.Embedding(50, 4), Scaled(), L.Dense(5, activation="softmax")]
+        model = keras.Sequential([keras.Input((1,), dtype="string"), *layers])
+        model.compile(keras.optimizers.SGD(0.5), "sparse_categorical_crossentropy")
+        return model
+
+    ours, theirs, x = make(), make(), tf.constant(DEFINITIONS)
+    client.adapt(ours, x)
+    theirs.layers[0].adapt(x)
+    client.fit(ours, x, LABELS, shuffle=False, verbose=0, threads=1)
+    theirs.fit(x, LABELS, shuffle=False, verbose=0)
+    for weight, expected in zip(ours.weights, theirs.weights, strict=True):
+        assert_close(weight.numpy(), expected.numpy(), weight.path)
+
+
 def case_reshaped_strings(client):
     """As in Keras's "Wide, Deep, and Cross networks"."""
     given = keras.Input((), dtype="string")

@@ -9,6 +9,7 @@ import subprocess
 import zipfile
 
 import numpy as np
+import pandas as pd
 import pytest
 import tritonclient.grpc as triton
 
@@ -281,6 +282,45 @@ def test_a_matrix_serves_a_model_with_an_input_for_each_column(client):
     assert predict(client, config, data) == [[1 + 2], [2.5 + 1], [3]]
     with pytest.raises(fitd.Error, match="split_features"):
         predict(client, table_model(big=layer("IntegerLookup", vocabulary=[5]), size=None), data)
+
+
+def test_frames_go_by_their_columns_names(client):
+    config = table_model(zip=layer("StringLookup"), size=None)
+    frame = pd.DataFrame({"when": pd.Timestamp(0), "size": [1.5, 2.5], "zip": ["07", "7"]})
+    config = client.adapt(config, frame.astype({"zip": "category"}))
+    assert predict(client, config, frame) == [[1.5 + 2], [2.5 + 1]]
+    for y in ([0, 1], pd.Series(["no", "yes"], name="kind")):
+        job = client.fit(config, frame, y, **SCORING).job
+        assert predict(client, job, frame[["zip", "size"]]) == [[1.5 + 2], [2.5 + 1]]
+        assert client.evaluate(job, frame, y, verbose=0) == (3.5**2 + 2.5**2) / 2
+
+
+def test_one_column_of_text_suits_an_input_of_any_name(client):
+    config = text_model(layer("TextVectorization", output_mode="count"), layer("Dense", units=1))
+    data = client.upload(b"review,stars\n\"Good, good\",5\nbad,1\n", target="stars")
+    job = client.fit(client.adapt(config, data), data, **SCORING).job
+    expected = predict(client, job, ["bad", "12"])
+    assert predict(client, job, b"stars,review\n1,bad\n2,12\n") == expected
+    assert predict(client, job, pd.DataFrame({"review": ["bad", "12"], "id": 3})) == expected
+
+
+@pytest.mark.parametrize("lookup", [layer("StringLookup", **ABC, num_oov_indices=0), layer("TextVectorization", **ABC)])
+def test_publishes_what_zeros_cannot_warm(client, lookup):
+    pooled = layer("Embedding", output_dim=1, embeddings_initializer="ones"), layer("GlobalMaxPooling1D")
+    job = client.fit(text_model(lookup, *pooled), ["a"], [1], **SCORING).job
+    client.publish(job, "letters")
+    assert predict(client, "letters", ["b", "c"]) == [[1], [1]]
+
+
+@pytest.mark.full
+def test_processes_share_the_rows_of_text(client):
+    config = text_model(layer("TextVectorization", **ABC, output_mode="count"), layer("Dense", units=1))
+    x, y = ["a b b", "c", "", "b c a z"] * 4, np.arange(16) % 3
+    losses = [
+        client.fit(config, x, y, 4, 2, seed=1, num_processes=count, **SCORING).history["loss"]
+        for count in (1, 2)
+    ]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5)
 
 
 def test_a_published_model_answers_raw_strings(server, client):
