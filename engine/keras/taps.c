@@ -39,12 +39,18 @@ static bool field_is(const Layer *layer, const char *name, const char *text) {
 
 static bool keeps_order(const Layer *layer) {
     return is(layer, "Reshape") || is(layer, "ExpandDims") || is(layer, "Squeeze") ||
-           is(layer, "Identity") ||
            (is(layer, "Flatten") && !field_is(layer, "data_format", "channels_first"));
 }
 
 static Port *port_of(const Walk *w, Origin x) {
     return x.from.count == 1 ? &w->model->root->network->input_ports[*x.from.inputs] : NULL;
+}
+
+/* A traced Functional model converts each input to the type that it has already. */
+static bool changes_nothing(const Layer *layer, const Port *port) {
+    if (!port || !is(layer, "ConvertToTensor")) return is(layer, "Identity");
+    return !field(layer, "dtype") || field_is(layer, "dtype", dtype_name(port->dtype)) ||
+           (port->dtype == DTYPE_I32 && field_is(layer, "dtype", "int64"));
 }
 
 static void expect_numbers(const Walk *w, const char *layer, Origin x) {
@@ -136,8 +142,9 @@ static Origin call(const Walk *w, Layer *layer, Origins sources) {
     Origin x = sources.count == 1 ? *sources.items : (Origin){0};
     if (!layer->layer_class) return (Origin){0};
     if (layer->layer_class->flags & LAYER_LOOKS_UP) return look_up(w, layer, x);
-    if (keeps_order(layer)) {
-        x.from.reshaped |= !is(layer, "Identity");
+    if (changes_nothing(layer, port_of(w, x))) return x;
+    if (keeps_order(layer) && x.from.count <= 1) {
+        x.from.reshaped = true;
         return x;
     }
     for (int i = 0; i < sources.count; i++) expect_numbers(w, layer->name, sources.items[i]);

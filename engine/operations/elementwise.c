@@ -1,6 +1,8 @@
 /* Operations on each element: arithmetic, comparisons, logic and the functions of mathematics. */
 #include <float.h>
 
+#include <string.h>
+
 #include "engine/operations/operand.h"
 
 /* Two arguments, in the type that they have together. */
@@ -247,7 +249,9 @@ static Value *cast(Call *c) {
 static Value *convert_to_tensor(Call *c) {
     config_refuse(c->config, "sparse");
     config_refuse(c->config, "ragged");
-    return cast(c);
+    /* Strings are the host's, and their value here only has their shape. */
+    const char *type = json_string_value(config_take(c->config, "dtype"));
+    return type && strcmp(type, "string") == 0 ? operand_read(c, 0, "x").value : cast(c);
 }
 
 static Value *copy(Call *c) {
