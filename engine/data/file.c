@@ -373,6 +373,13 @@ void dataset_file_close(DatasetFile *file) {
     free(file);
 }
 
+void dataset_let_pages_go(Mapping file, int64_t bytes, int64_t *read) {
+    enum { RESIDENT_BYTES = 8 << 20 };
+    if ((*read += bytes) < RESIDENT_BYTES || !file.start) return;
+    *read = 0;
+    madvise(file.start, file.bytes, MADV_DONTNEED);
+}
+
 int scratch_file_open(const char *directory) {
     if (!directory) return memfd_create("spool", MFD_CLOEXEC);
     char *path;

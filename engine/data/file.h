@@ -76,6 +76,10 @@ typedef struct {
 MUST_CHECK Status dataset_file_open(const char *path, DatasetFile **file);
 void dataset_file_close(DatasetFile *file);
 
+/* A pass over a dataset calls this with the bytes that it has read, and so keeps only the last few
+ * megabytes of its file resident. `read` starts at 0. */
+void dataset_let_pages_go(Mapping file, int64_t bytes, int64_t *read);
+
 /* A descriptor of a new, nameless file in the directory, or in memory if that is NULL; or -1. */
 int scratch_file_open(const char *directory);
 

@@ -3,12 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/data/file.h"
 #include "engine/text/lookup.h"
 #include "engine/text/survey.h"
 
 enum { WORK_BETWEEN_CHECKS = 1 << 16 };
 
 Status survey_advance(Survey *s, int64_t elements) {
+    dataset_let_pages_go(s->file, (elements + 1) * (int64_t)sizeof(double), &s->read); /* about */
     if ((s->work += elements + 1) < WORK_BETWEEN_CHECKS) return OK;
     s->work = 0;
     if (!s->spec->cancelled || !s->spec->cancelled(s->spec->context)) return OK;
@@ -254,7 +256,8 @@ Status model_adapt(Model *model, const Dataset *data, const AdaptSpec *spec, Arc
                                         .layer = layer,
                                         .inputs = inputs,
                                         .ports = network->input_ports,
-                                        .rows = data->rows}));
+                                        .rows = data->rows,
+                                        .file = data->file}));
         layer->unadapted = false;
         const char *group = arena_printf(&model->arena, "%s/vars", layer->path);
         const char **name = ARENA_PUSH(&model->arena, names, count);

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "engine/data/file.h"
+#include "engine/data/strings.h"
 #include "engine/keras/network.h"
 #include "engine/text/lookup.h"
 
@@ -27,6 +28,8 @@ struct Encoding {
     Work *works;
     int column_count, work_count;
     int64_t rows, bytes;
+    Mapping file;        /* the dataset's */
+    int64_t read;        /* of that */
     const char *scratch; /* NULL if the block is in memory */
 
     char *block;
@@ -44,11 +47,19 @@ static int64_t row_bytes(const Work *work) {
     return work->column->shape.dims[1] * ELEMENT_BYTES;
 }
 
+static Status read_row(Encoding *e, const Work *work, int64_t row) {
+    const HostTensor part = host_tensor_rows(&work->input->tensor, row, 1);
+    const int64_t text = part.dtype == DTYPE_STRING ? strings_text_bytes(&part) : 0;
+    dataset_let_pages_go(e->file, shape_elements(part.shape) * dtype_size(part.dtype) + text,
+                         &e->read);
+    return row_tokens_read(&e->tokens, &work->layer->lookup->splitting, work->input, row);
+}
+
 static Status find_width(Encoding *e, const Work *work, int64_t *width) {
     const Lookup *l = work->layer ? work->layer->lookup : NULL;
     *width = l && lookup_splits(l) ? max_i64(l->length, 1) : input_row_elements(work->input);
     for (int64_t row = 0; l && lookup_splits(l) && !l->length && row < e->rows; row++) {
-        Status status = row_tokens_read(&e->tokens, &l->splitting, work->input, row);
+        Status status = read_row(e, work, row);
         if (status) return in_row(status, work, row);
         *width = max_i64(*width, e->tokens.count);
     }
@@ -103,7 +114,8 @@ Status encoding_create(const Model *model, const Dataset *data, Encoding **creat
     Status status = OK;
     Encoding *e = calloc(1, sizeof *e);
     TRY(allocated(e));
-    *e = (Encoding){.rows = data->rows, .column_count = data->x.count, .descriptor = -1};
+    *e = (Encoding){
+        .rows = data->rows, .column_count = data->x.count, .file = data->file, .descriptor = -1};
     TRY(allocated(e->columns = arena_copy(&e->arena, data->x.tensors,
                                           (size_t)data->x.count * sizeof *e->columns)));
     /* A model's problems are for lowering to report, together with those that it finds. */
@@ -166,7 +178,7 @@ static Status fill_row(Encoding *e, const Work *work, void *row) {
         return OK;
     }
     const Lookup *l = work->layer->lookup;
-    Status status = row_tokens_read(&e->tokens, &l->splitting, input, e->row);
+    Status status = read_row(e, work, e->row);
     for (int64_t i = 0; !status && i < min_i64(e->tokens.count, work->column->shape.dims[1]); i++) {
         const Bytes token = row_tokens_at(&e->tokens, i);
         if ((((int32_t *)row)[i] = lookup_code(l, token)) < 0)

@@ -16,8 +16,9 @@ typedef struct {
     const Input *inputs; /* the model's */
     const Port *ports;
     int64_t rows;
-    Arena arena; /* with the spec's limit; cleared after the layer */
-    int64_t work;
+    Mapping file; /* the dataset's */
+    Arena arena;  /* with the spec's limit; cleared after the layer */
+    int64_t work, read;
 } Survey;
 
 /* Every long loop calls this with the elements that it has read. It fails once it is cancelled. */

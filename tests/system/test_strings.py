@@ -297,16 +297,21 @@ def test_frames_go_by_their_columns_names(client):
 
 def test_one_column_of_text_suits_an_input_of_any_name(client):
     config = text_model(layer("TextVectorization", output_mode="count"), layer("Dense", units=1))
-    data = client.upload(b"review,stars\n\"Good, good\",5\nbad,1\n", target="stars")
+    data = client.upload(b'review,stars\n"Good, good",5\nbad,1\n', target="stars")
     job = client.fit(client.adapt(config, data), data, **SCORING).job
     expected = predict(client, job, ["bad", "12"])
     assert predict(client, job, b"stars,review\n1,bad\n2,12\n") == expected
     assert predict(client, job, pd.DataFrame({"review": ["bad", "12"], "id": 3})) == expected
 
 
-@pytest.mark.parametrize("lookup", [layer("StringLookup", **ABC, num_oov_indices=0), layer("TextVectorization", **ABC)])
+@pytest.mark.parametrize(
+    "lookup", [layer("StringLookup", **ABC, num_oov_indices=0), layer("TextVectorization", **ABC)]
+)
 def test_publishes_what_zeros_cannot_warm(client, lookup):
-    pooled = layer("Embedding", output_dim=1, embeddings_initializer="ones"), layer("GlobalMaxPooling1D")
+    pooled = (
+        layer("Embedding", output_dim=1, embeddings_initializer="ones"),
+        layer("GlobalMaxPooling1D"),
+    )
     job = client.fit(text_model(lookup, *pooled), ["a"], [1], **SCORING).job
     client.publish(job, "letters")
     assert predict(client, "letters", ["b", "c"]) == [[1], [1]]
@@ -314,7 +319,9 @@ def test_publishes_what_zeros_cannot_warm(client, lookup):
 
 @pytest.mark.full
 def test_processes_share_the_rows_of_text(client):
-    config = text_model(layer("TextVectorization", **ABC, output_mode="count"), layer("Dense", units=1))
+    config = text_model(
+        layer("TextVectorization", **ABC, output_mode="count"), layer("Dense", units=1)
+    )
     x, y = ["a b b", "c", "", "b c a z"] * 4, np.arange(16) % 3
     losses = [
         client.fit(config, x, y, 4, 2, seed=1, num_processes=count, **SCORING).history["loss"]
