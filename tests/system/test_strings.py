@@ -120,7 +120,7 @@ def test_strings_where_numbers_belong(client):
     with pytest.raises(fitd.Error, match="takes numbers, but was given strings"):
         predict(client, wire.IDENTITY, ["a"])
     with pytest.raises(fitd.Error, match="only inputs can"):
-        client.upload(np.ones(1), np.array(["a"]))
+        client.upload(npy(np.ones(1)), npy(np.array(["a"])))
     with pytest.raises(fitd.Error, match="row 1 has nan"):
         client.upload(np.array(["a", np.nan], object))
     with pytest.raises(fitd.Error, match='column "kind" holds text'):

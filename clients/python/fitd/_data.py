@@ -21,6 +21,7 @@ from fitd._arrays import (
     spec_of,
     tensor_of,
     text_columns,
+    type_name,
 )
 from fitd._dataset import Dataset
 from fitd._rpc import CHUNK_BYTES, Connection, Error, invalid
@@ -109,6 +110,8 @@ class Arrays(Data):
         self.x, self.y = named_arrays(x, "x"), named_arrays(y, "y")
         if not self.x:
             raise invalid("x is missing")
+        if texts := [array.dtype for _, array in self.y if type_name(array) == "string"]:
+            raise invalid(f"y has dtype {texts[0]}, but only x can be text; number the classes")
         if len({len(array) for _, array in self.x + self.y}) > 1:
             x_rows, y_rows = (", ".join(str(len(a)) for _, a in part) for part in (self.x, self.y))
             raise invalid(f"the arrays differ in rows: x has {x_rows} and y has {y_rows or 'none'}")
