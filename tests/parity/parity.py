@@ -112,14 +112,14 @@ def assert_parity(client, model, x=None, y=None, epochs=2):
         assert_all_close(ours.predict(model, x, **sizes), predictions, f"{device} prediction")
 
 
-def assert_same_steps(client, model, x=None, y=None, batch_size=BATCH_SIZE, rate=0.01):
+def assert_same_steps(client, model, x=None, y=None, batch_size=BATCH_SIZE, rate=0.01, jit=True):
     """A cheaper check, for which Keras compiles once. The momentums show each gradient.
 
     The rows must make whole batches.
     """
     x = random_like(model.input, 2 * batch_size) if x is None else x
     y = random_like(model.output, len(keras.tree.flatten(x)[0]), seed=1) if y is None else y
-    model.compile(keras.optimizers.SGD(rate, momentum=0.5), "mse")
+    model.compile(keras.optimizers.SGD(rate, momentum=0.5), "mse", jit_compile=jit)
     options = {"batch_size": batch_size, "shuffle": False}
     clients = {"cpu": client, **OTHER_CLIENTS}
     fits = {device: fit_on_server(c, model, x, y, **options) for device, c in clients.items()}

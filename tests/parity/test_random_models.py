@@ -143,4 +143,7 @@ SEEDS = [seed if seed < 3 else pytest.param(seed, marks=pytest.mark.full) for se
 def test_random_model(client, seed):
     model = Maker(seed).model()
     unsettle(model)
-    assert_same_steps(client, model)
+    # JAX shares a maximum's gradient among the elements that equal it. XLA may compute those a
+    # second time with other rounding, find none equal, and divide 0 by 0.
+    has_max = any(type(operation).__name__ == "Max" for operation in model.operations)
+    assert_same_steps(client, model, jit=not has_max)
