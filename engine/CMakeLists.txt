@@ -3,8 +3,8 @@ pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
 pkg_check_modules(readers REQUIRED IMPORTED_TARGET zlib libutf8proc libjpeg libpng libwebpdemux
   libwebp)
 
-fitd_library(engine cluster compile data data/images data/readers graph keras layers operations pool
-  serve text train)
+fitd_library(engine cluster compile data data/images data/readers graph keras layers layers/images
+  operations pool serve text train)
 target_link_libraries(engine PUBLIC kernels PkgConfig::jansson
   PRIVATE PkgConfig::libzip PkgConfig::readers)
 add_subdirectory(keras/weights)

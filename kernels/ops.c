@@ -22,6 +22,9 @@ static const struct {
     [OP_UPDATE_ROWS] = {"update_rows", sizeof(UpdateAttributes)},
     [OP_RECURRENT] = {"recurrent", sizeof(RecurrentAttributes)},
     [OP_RECURRENT_GRAD] = {"recurrent_grad", sizeof(RecurrentAttributes)},
+    [OP_WARP] = {"warp", sizeof(WarpAttributes)},
+    [OP_HISTOGRAM] = {"histogram", 0},
+    [OP_LOOKUP] = {"lookup", 0},
     [OP_EXCHANGE_BEGIN] = {"exchange_begin", sizeof(ExchangeKind)},
     [OP_EXCHANGE_END] = {"exchange_end", sizeof(ExchangeKind)},
 };

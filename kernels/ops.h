@@ -10,6 +10,7 @@
 #define KERNELS_OPS_H
 
 #include "kernels/math/gate.h"
+#include "kernels/math/image.h"
 #include "kernels/math/pointwise.h"
 #include "kernels/math/update.h"
 #include "kernels/tensor.h"
@@ -90,6 +91,20 @@ typedef enum {
      * the products (T, N, G U), which for other cells is dx. dy's first two strides may be any. */
     OP_RECURRENT_GRAD,
 
+    /* Images. These read a dataset where it lies: their first two inputs are a table (any, H W C)
+     * of U8 or F32 and rows (N), as for OP_GATHER. An element's bin is its `image_bin`, and B is
+     * BYTE_LEVELS for a table of U8 and at most MAX_BINS otherwise. */
+
+    /* WarpAttributes. table, rows, maps (N, 6) -> y (N, H', W', C). With the map a b c d e f, the
+     * pixel in column x and row y comes from column a x + b y + c and row d x + e y + f. */
+    OP_WARP,
+    /* No attributes. table, rows -> how many elements of each image and channel are in each bin
+     * (N, B, C), and how many are in it or a lower one. */
+    OP_HISTOGRAM,
+    /* No attributes. table, rows, values (N, B, C) -> y (N, H W C), the value of each element's
+     * bin. */
+    OP_LOOKUP,
+
     /* ExchangeKind. Between the ranks of a job, which all run these in the same order. Other ops
      * run while an exchange is on its way: x stays as it is, and y has no value, until its end. */
     OP_EXCHANGE_BEGIN, /* x (N) -> y */
@@ -164,6 +179,13 @@ typedef struct {
 typedef struct {
     int32_t logarithm;
 } SoftmaxAttributes;
+
+typedef struct {
+    int32_t height, width; /* of the images that are read */
+    Edge edge;
+    int32_t bilinear; /* or else the nearest pixel, with a tie going away from 0 */
+    float fill;       /* for EDGE_CONSTANT */
+} WarpAttributes;
 
 /* In order of the gates, where ' marks an activation's slope and h and c are the old state: */
 typedef enum {

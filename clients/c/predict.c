@@ -1,10 +1,11 @@
-/* PredictionService. */
+/* PredictionService and AugmentationService. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "clients/c/request.h"
 #include "common/checked.h"
+#include "fitd/v1/augment.pb-c.h"
 
 enum { SLICE_BYTES = 4 << 20 };
 
@@ -197,5 +198,32 @@ fitd_error *fitd_download_predictions(fitd_client *client, const char *job_id,
     if (!status) status = outputs_receive(&outputs, call, 0);
     call_destroy(call);
     arena_clear(&outputs.arena);
+    return as_error(status);
+}
+
+fitd_error *fitd_augment(fitd_client *client, const fitd_request *request,
+                         bool (*receive)(void *context, const fitd_chunk *), void *context) {
+    Request parts;
+    Call *call = NULL;
+    Outputs outputs = {.receive = receive, .context = context};
+    Status status = request_prepare(client, request, FOR_AUGMENT, &parts);
+    Fitd__V1__AugmentRequest message = FITD__V1__AUGMENT_REQUEST__INIT;
+    message.layers = parts.fit.augment;
+    message.n_layers = parts.fit.n_augment;
+    message.data = parts.fit.data;
+    if (parts.execution.seed_option_case)
+        message.seed_option_case = FITD__V1__AUGMENT_REQUEST__SEED_OPTION_SEED;
+    message.seed = parts.execution.seed;
+    message.compose_geometry = parts.fit.compose_geometry;
+    message.batch_size = parts.fit.batch_size;
+    message.steps = parts.steps;
+    message.with_labels = parts.with_labels != 0;
+    message.class_count = (int32_t)parts.class_count;
+    if (!status) status = call_create(client, METHOD(augmentation, "Augment"), &message, &call);
+    if (!status) call_read_as(call, &fitd__v1__stream_predictions_response__descriptor);
+    if (!status) status = outputs_receive(&outputs, call, 0);
+    call_destroy(call);
+    arena_clear(&outputs.arena);
+    arena_clear(&parts.arena);
     return as_error(status);
 }

@@ -21,10 +21,10 @@ static const struct {
     USE(optimizer, FOR_SCORES | FOR_CHECK),
     USE(loss, FOR_SCORES | FOR_CHECK),
     USE(metrics, FOR_SCORES | FOR_CHECK),
-    USE(data, FOR_JOB | FOR_PREDICT | FOR_ADAPT),
-    USE(dataset_id, FOR_JOB | FOR_PREDICT | FOR_ADAPT),
-    USE(files, FOR_JOB | FOR_PREDICT | FOR_ADAPT),
-    USE(batch_size, FOR_JOB | FOR_PREDICT),
+    USE(data, FOR_JOB | FOR_PREDICT | FOR_ADAPT | FOR_AUGMENT),
+    USE(dataset_id, FOR_JOB | FOR_PREDICT | FOR_ADAPT | FOR_AUGMENT),
+    USE(files, FOR_JOB | FOR_PREDICT | FOR_ADAPT | FOR_AUGMENT),
+    USE(batch_size, FOR_JOB | FOR_PREDICT | FOR_AUGMENT),
     USE(epochs, FOR_FIT),
     USE(no_shuffle, FOR_FIT),
     USE(reset_states, FOR_FIT),
@@ -35,7 +35,7 @@ static const struct {
     USE(validation_data, FOR_FIT),
     USE(validation_dataset_id, FOR_FIT),
     USE(validation_batch_size, FOR_FIT),
-    USE(steps, FOR_EVALUATE | FOR_PREDICT | FOR_PREDICT_JOB),
+    USE(steps, FOR_EVALUATE | FOR_PREDICT | FOR_PREDICT_JOB | FOR_AUGMENT),
     USE(initial_epoch, FOR_FIT),
     USE(steps_per_epoch, FOR_FIT),
     USE(validation_steps, FOR_FIT),
@@ -43,7 +43,11 @@ static const struct {
     USE(validation_epochs, FOR_FIT),
     USE(class_weight, FOR_FIT),
     USE(callbacks, FOR_FIT),
-    USE(seed, FOR_JOB),
+    USE(augment, FOR_FIT | FOR_AUGMENT),
+    USE(compose_geometry, FOR_FIT | FOR_AUGMENT),
+    USE(with_labels, FOR_AUGMENT),
+    USE(class_count, FOR_AUGMENT),
+    USE(seed, FOR_JOB | FOR_AUGMENT),
     USE(steps_per_execution, FOR_JOB),
     USE(unrolled_steps_per_execution, FOR_JOB),
     USE(threads, FOR_JOB),
@@ -60,9 +64,10 @@ static Status check_fields(const fitd_request *given, Purpose purpose) {
         if (set && !(uses[i].purposes & purpose))
             return INVALID("%s does not apply to this call", uses[i].name);
     }
-    if (!!given->model_path + !!given->model_json + !!given->model_id + !!given->model_job_id +
-            !!given->model_published !=
-        1)
+    const int models = !!given->model_path + !!given->model_json + !!given->model_id +
+                       !!given->model_job_id + !!given->model_published;
+    if (purpose == FOR_AUGMENT && models) return INVALID("a model does not apply to this call");
+    if (purpose != FOR_AUGMENT && models != 1)
         return INVALID(
             "set one of model_path, model_json, model_id, model_job_id and model_published");
     if (!(purpose & (FOR_CHECK | FOR_PUBLISH)) &&
@@ -72,6 +77,8 @@ static Status check_fields(const fitd_request *given, Purpose purpose) {
         return INVALID("set only one of validation_data and validation_dataset_id");
     if (!given->class_weight != !given->class_weight_count)
         return INVALID("class_weight goes with class_weight_count");
+    if (given->class_count != (int32_t)given->class_count)
+        return INVALID("class_count is out of range");
     if (given->threads != (int32_t)given->threads) return INVALID("threads is out of range");
     if (given->priority != (int32_t)given->priority) return INVALID("priority is out of range");
     if (given->num_processes < FITD_AUTO_PROCESSES || given->num_processes > INT32_MAX)
@@ -234,8 +241,11 @@ static Status prepare_files(fitd_client *client, const fitd_files *given, Purpos
     if (files.like_model_id || files.like_job_id || files.like_dataset_id || files.like_published)
         return INVALID("the files of a request are read like its own model");
     if (files.path || files.y_path) {
-        files.inputs_only |= (purpose & (FOR_PREDICT | FOR_PREDICT_JOB | FOR_ADAPT)) != 0;
-        TRY(files_upload(client, &files, &request->model, FITD_TEMPORARY, &uploaded));
+        const bool augments = purpose == FOR_AUGMENT;
+        files.inputs_only |= purpose & (FOR_PREDICT | FOR_PREDICT_JOB | FOR_ADAPT) ||
+                             (augments && !request->with_labels);
+        TRY(files_upload(client, &files, augments ? NULL : &request->model, FITD_TEMPORARY,
+                         &uploaded));
         source->source_case = FITD__V1__DATA_SOURCE__SOURCE_DATASET_ID;
         TRY(allocated(source->dataset_id = arena_printf(arena, "%s", uploaded->id)));
         /* The caller would not know which images are missing. A .npz may have arrays to spare. */
@@ -333,6 +343,11 @@ static void copy_options(const fitd_request *given, Request *request) {
     fit->callbacks = (char **)given->callbacks;
     while (fit->callbacks && fit->callbacks[fit->n_callbacks]) fit->n_callbacks++;
     request->steps = given->steps;
+    fit->augment = (char **)given->augment;
+    while (fit->augment && fit->augment[fit->n_augment]) fit->n_augment++;
+    fit->compose_geometry = given->compose_geometry != 0;
+    request->with_labels = given->with_labels;
+    request->class_count = given->class_count;
 }
 
 static Status copy_class_weight(const fitd_request *given, Arena *arena,

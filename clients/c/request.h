@@ -17,6 +17,7 @@ typedef enum {
     FOR_CHECK = 8,
     FOR_PUBLISH = 16,
     FOR_PREDICT_JOB = 32,
+    FOR_AUGMENT = 64,
     FOR_ADAPT = 256,
 } Purpose;
 
@@ -27,7 +28,7 @@ typedef struct {
     Fitd__V1__CompileOptions compile;
     Fitd__V1__ExecutionOptions execution;
     Arena arena;
-    int64_t steps; /* which a fit does not have */
+    int64_t steps, with_labels, class_count; /* which a fit does not have */
 } Request;
 
 /* Uploads the model's file, and data that is too large for the message. Whether or not this

@@ -104,7 +104,7 @@ Status data_resolve(Session *session, const char *name, const char *y, DataUse u
     files.size = sizeof files;
     files.path = name;
     files.y_path = y;
-    files.inputs_only = use == FOR_PREDICTING;
+    files.inputs_only = use == FOR_PREDICTING || use == FOR_AUGMENTING;
     if (like || (!files.subset && (use == FOR_TESTING || use == FOR_PREDICTING)))
         files.subset = "test";
     if (like && (like->features.count || like->class_names.count)) {

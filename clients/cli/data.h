@@ -4,7 +4,7 @@
 
 #include "clients/cli/fitctl.h"
 
-typedef enum { FOR_TRAINING, FOR_TESTING, FOR_PREDICTING, FOR_KEEPING } DataUse;
+typedef enum { FOR_TRAINING, FOR_TESTING, FOR_PREDICTING, FOR_AUGMENTING, FOR_KEEPING } DataUse;
 
 /* Finds what is wrong on this machine, before anything is sent. Either may be NULL. */
 MUST_CHECK Status data_check(const char *name, const char *y);

@@ -35,6 +35,7 @@ MUST_CHECK Status command_status(Session *session);
 MUST_CHECK Status command_health(Session *session);
 MUST_CHECK Status command_predict(Session *session);
 MUST_CHECK Status command_adapt(Session *session);
+MUST_CHECK Status command_augment(Session *session);
 MUST_CHECK Status command_check(Session *session);
 MUST_CHECK Status command_upload(Session *session);
 MUST_CHECK Status command_preview(Session *session);

@@ -27,7 +27,9 @@ enum {
     READING = 1 << 12,
     PREVIEWING = 1 << 13,
     ADAPTING = 1 << 24,
-    JOB = COMPILING | TARGETS | READING | BATCHES | RUNNING,
+    AUGMENTING = 1 << 20,
+    SEEDING = 1 << 21,
+    JOB = COMPILING | TARGETS | READING | BATCHES | RUNNING | SEEDING,
 };
 
 typedef struct {
@@ -39,7 +41,7 @@ typedef struct {
 } Command;
 
 static const Command commands[] = {
-    {"fit", "MODEL DATA", 2, 2, JOB | TRAINING | WRITING, command_fit,
+    {"fit", "MODEL DATA", 2, 2, JOB | TRAINING | AUGMENTING | WRITING, command_fit,
      "Train a model, and save it as a .keras file with -o.",
      "model.keras data.npz --epochs 5 -o trained.keras"},
     {"evaluate", "MODEL DATA", 2, 2, JOB | SCORING, command_evaluate,
@@ -51,6 +53,10 @@ static const Command commands[] = {
      "Give layers their vocabularies, statistics and bins; print the model's id, or save it with "
      "-o.",
      "model.json table.csv --target label -o adapted.json"},
+    {"augment", "DATA", 1, 1,
+     READING | AUGMENTING | SEEDING | PREVIEWING | BATCHES | SCORING | WRITING, command_augment,
+     "Draw a .png sheet of augmented images, or save them all as .npy.",
+     "photos --augment RandomFlip,RandAugment -o sheet.png"},
     {"check", "MODEL", 1, 1, COMPILING, command_check,
      "List everything in a model that the server cannot run.", "model.keras"},
     {"upload", "FILE", 1, 1, TARGETS | READING, command_upload,
@@ -296,6 +302,10 @@ static const Option options[] = {
      "validate after every Nth epoch"},
     {"--validation-epochs", NULL, "N,...", TRAINING, parse_counts, AT(request.validation_epochs),
      "validate after these epochs"},
+    {"--augment", NULL, "LAYER,...", AUGMENTING, parse_list, AT(request.augment),
+     "image layers; names or JSON; may be repeated"},
+    {"--compose-geometry", NULL, NULL, AUGMENTING, parse_flag, AT(request.compose_geometry),
+     "resample only once for consecutive geometric layers"},
     {"--callback", NULL, "NAME", TRAINING, parse_list, AT(request.callbacks),
      "a name or JSON; may be repeated"},
     {"--optimizer", NULL, "NAME", COMPILING, parse_text, AT(request.optimizer),
@@ -303,8 +313,8 @@ static const Option options[] = {
     {"--loss", NULL, "NAME", COMPILING, parse_text, AT(request.loss), "likewise"},
     {"--metrics", NULL, "NAME,...", COMPILING, parse_list, AT(request.metrics),
      "likewise; may be repeated"},
-    {"--seed", NULL, "N", RUNNING, parse_seed, AT(request.seed),
-     "for initial weights, shuffling and dropout"},
+    {"--seed", NULL, "N", SEEDING, parse_seed, AT(request.seed),
+     "for initial weights, shuffling and all other draws"},
     {"--steps-per-execution", NULL, "N", RUNNING, parse_count, AT(request.steps_per_execution),
      "steps between readings of the results"},
     {"--unrolled-steps-per-execution", NULL, "N", RUNNING, parse_count,

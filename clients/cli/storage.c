@@ -164,8 +164,8 @@ static bool same_file(const char *a, const char *b) {
 Status output_check(const Session *session) {
     if (!session->output) return OK;
     /* A fit may replace its own model with the trained one. */
-    const char *inputs[] = {session->operands[1], session->y, session->validation_data,
-                            session->validation_y};
+    const char *inputs[] = {session->operands[session->operand_count - 1], session->y,
+                            session->validation_data, session->validation_y};
     for (int i = 0; i < COUNT_OF(inputs); i++)
         if (same_file(inputs[i], session->output))
             return INVALID("the output would overwrite the data in %s", inputs[i]);

@@ -165,6 +165,7 @@ Value *graph_variable(Graph *g, const Variable *variable) {
     (*value)->variable = variable;
     if (variable->trainable || variable->written || variable->role != ROLE_WEIGHT)
         (*value)->node->origins = FROM_CHANGE;
+    if (variable->trainable) (*value)->node->origins |= FROM_TRAINED;
     return *value;
 }
 
@@ -377,7 +378,8 @@ Value *wide_feed_as_floats(Graph *g, const Value *x) {
     while (node->kind == NODE_RESHAPE) node = node->inputs[0]->node;
     if (node->kind != NODE_OP || node->op != OP_GATHER) return NULL;
     const DType stored = value_dtype(node->inputs[0]);
-    if (stored != DTYPE_I64 && stored != DTYPE_U64 && stored != DTYPE_U32) return NULL;
+    if (stored != DTYPE_I64 && stored != DTYPE_U64 && stored != DTYPE_U32 && stored != DTYPE_U8)
+        return NULL;
     return gather_feed(g, node->inputs[0], node->inputs[1], DTYPE_F32, value_shape(x));
 }
 

@@ -71,7 +71,7 @@ struct Node {
     bool from_weights; /* it depends on one */
 };
 
-enum { FROM_DATA = 1, FROM_PRODUCT = 2, FROM_CHANGE = 4 };
+enum { FROM_DATA = 1, FROM_PRODUCT = 2, FROM_CHANGE = 4, FROM_TRAINED = 8 };
 
 /* For split.c: values that travel between ranks in one message. */
 typedef enum { CARGO_SUMS, CARGO_IDS, CARGO_ROWS, CARGO_COUNT } Cargo;
@@ -144,7 +144,8 @@ void value_store_in(Graph *g, Value *output, const Variable *variable);
 /* Whether the value is the same number everywhere, known now. */
 bool value_is_uniform(const Value *value, Lane *lane);
 
-/* If `x` is a batch of stored integers that an I32 may not hold, the same as F32, or else NULL. */
+/* If `x` is a batch of stored integers, the same gathered as F32, or else NULL. An I32 may not hold
+ * the wide ones, and bytes are converted in one pass that way. */
 Value *wide_feed_as_floats(Graph *g, const Value *x);
 
 Value *graph_copy(Graph *g, Value *x);

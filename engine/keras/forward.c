@@ -19,6 +19,8 @@ Lowering lowering_begin(Model *model, Graph *g, Problems *problems) {
                          .file = model->file,
                          .has_weights = model->file || model->weights_dropped,
                          .sparse_adam = model->sparse_adam,
+                         .compose_geometry = model->augment.compose_geometry,
+                         .augments_only = model->augment.alone,
                          .weight_limit = model->limits.weight_bytes};
     lowering.layers = NEW(&lowering, LayerState, model->layer_numbers);
     return lowering;
@@ -160,6 +162,8 @@ static Tensor run_steps(Model *model, Call *c, const Layer *layer, Value *x, int
     Tensor y = {0};
     if (!values || !logits) return y;
     const Cuts cuts = lowering->cuts;
+    const bool over_time = lowering->over_time;
+    lowering->over_time = true;
     lowering->cuts = (Cuts){.given = true}; /* none here, where rows are not the dataset's */
     if (x && value_shape(rows).dims[0] == shape.dims[0])
         lowering->rows = steps_as_rows(
@@ -177,6 +181,7 @@ static Tensor run_steps(Model *model, Call *c, const Layer *layer, Value *x, int
     }
     lowering->rows = rows;
     lowering->cuts = cuts;
+    lowering->over_time = over_time;
     return (Tensor){
         .value = graph_concatenate(g, values, calls, 1),
         .mask = mask,
@@ -459,6 +464,13 @@ static void check_surplus(const Model *model, Lowering *lowering) {
                          name);
     }
     json_decref(known);
+}
+
+Tensor *layers_forward(Model *model, Lowering *lowering, const Layer *owner, const Tensor *inputs,
+                       bool training) {
+    Tensor *outputs = run_network(model, lowering, owner, inputs, training);
+    graph_set_scope(lowering->g, "");
+    return outputs;
 }
 
 Tensor *model_forward(Model *model, Lowering *lowering, const Tensor *inputs, bool training) {

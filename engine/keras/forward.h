@@ -16,5 +16,8 @@ bool ports_match(Problems *problems, const char *layer, const char *what, Ports 
 /* Takes a tensor for each of the network's inputs, and gives one for each output, or NULL. Where an
  * input's value is NULL, the layers that depend on it only have their configs checked. */
 Tensor *model_forward(Model *model, Lowering *lowering, const Tensor *inputs, bool training);
+/* The same for a network beside the model's own. */
+Tensor *layers_forward(Model *model, Lowering *lowering, const Layer *owner, const Tensor *inputs,
+                       bool training);
 
 #endif

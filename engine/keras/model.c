@@ -114,6 +114,29 @@ done:
     return status;
 }
 
+static Status read_augmentation(Model *model, const AugmentOptions *options) {
+    Status status = OK;
+    model->augment = *options;
+    model->augment.layers = NULL;
+    if (options->count > MAX_AUGMENT_LAYERS)
+        return INVALID("augment has %d layers, and the limit is %d", options->count,
+                       MAX_AUGMENT_LAYERS);
+    if (!options->count) return OK;
+    json_t *layers = json_array(), *layer;
+    model->augment_json = json_pack("{ss s{ss so}}", "class_name", "Sequential", "config", "name",
+                                    "augment", "layers", layers);
+    TRY(allocated(model->augment_json));
+    for (int i = 0; i < options->count; i++) {
+        TRY(status_context(read_option("layer", options->layers[i], &layer), "augment[%d]", i));
+        if (json_is_string(layer)) layer = json_pack("{so}", "class_name", layer);
+        if (json_array_append_new(layers, layer) != 0) TRY(status_out_of_memory());
+        if (!json_has_class(layer, NULL))
+            TRY(INVALID("augment[%d] must be a layer's name, or have a class_name", i));
+    }
+done:
+    return status;
+}
+
 static Status read_version(Model *model, const char *version) {
     if (!version) version = json_string_value(json_object_get(model->json, "keras_version"));
     if (!version) version = KERAS_VERSION;
@@ -153,6 +176,7 @@ Status model_create(Archive *archive, const CompileOptions *compile, const Model
         m->optimizer_variables += starts_with(archive->weights[i].name, "optimizer/vars/");
     }
     TRY(read_compile(m, compile));
+    if (compile) TRY(read_augmentation(m, &compile->augment));
     network_read_model(m);
     network_find_taps(m, archive);
     if (m->problems.exhausted) TRY(status_out_of_memory());
@@ -178,6 +202,7 @@ void model_destroy(Model *model) {
     if (!model) return;
     archive_destroy(model->file);
     json_decref(model->json);
+    json_decref(model->augment_json);
     arena_clear(&model->arena);
     free(model);
 }
@@ -188,6 +213,10 @@ const char *model_name(const Model *model) {
 
 bool model_is_compiled(const Model *model) {
     return model->compile != NULL;
+}
+
+bool model_predicts_with_labels(const Model *model) {
+    return model->augment.with_labels;
 }
 
 int64_t model_steps_per_execution(const Model *model) {

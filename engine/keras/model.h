@@ -14,6 +14,19 @@ typedef struct {
     int count;
 } Numbers;
 
+enum { MAX_AUGMENT_LAYERS = 256 };
+
+/* Layers that run before the model, and are no part of it. */
+typedef struct {
+    const char *const *layers; /* each a class's name, or JSON with its config */
+    int count;
+    bool compose_geometry; /* here and in the model, neighbouring resamplings become one */
+    /* For a prediction that is only to augment: the layers run in training mode, and the labels
+     * may be a second output, as one-hot ones if there is a `class_count`. */
+    bool alone, with_labels;
+    int class_count;
+} AugmentOptions;
+
 /* Replacements for parts of the model's `compile_config`: each a bare name or JSON, or NULL. */
 typedef struct {
     const char *optimizer, *loss;
@@ -22,6 +35,7 @@ typedef struct {
     bool sparse_adam;
     const char *const *undecayed; /* kinds of weight, or places among the trainable ones */
     int undecayed_count;
+    AugmentOptions augment;
 } CompileOptions;
 
 /* What a model is wanted for, which decides how much of `compile_config` must be usable. */
@@ -75,6 +89,8 @@ void model_destroy(Model *model);
 
 const char *model_name(const Model *model);
 bool model_is_compiled(const Model *model);
+/* Whether a prediction with it reads the labels too. */
+bool model_predicts_with_labels(const Model *model);
 /* From `compile_config`; 0 if it is unset, or is 1, which Keras writes for unset. */
 int64_t model_steps_per_execution(const Model *model);
 

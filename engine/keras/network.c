@@ -418,6 +418,10 @@ static const char *read_class(Reader *r, Config *entry, Config *c, Layer *layer)
         read_input_layer(c, layer);
         return "keras.layers";
     }
+    if (strcmp(name, "Pipeline") == 0 && r->depth) { /* Keras cannot load it with `trainable` */
+        read_model(r, c, layer, true);
+        return "keras.layers";
+    }
     /* A layer's own flag decides, as in Keras, where freezing a model sets all of theirs. */
     layer->trainable = config_bool(c, "trainable", layer->trainable);
     if (!layer->is_operation) config_set(c, "trainable", json_boolean(layer->trainable));
@@ -515,6 +519,10 @@ void network_read_model(Model *model) {
     if (!must_stop(&r) && model->root->network) {
         model->root->path = "";
         assign_paths(&r, model->root);
+    }
+    if (!must_stop(&r) && model->augment_json) {
+        json_object_clear(r.shared); /* it shares no layer with the model */
+        model->augmenter = read_layer(&r, model->augment_json, true);
     }
     if (must_stop(&r) && model->root) model->root->network = NULL;
     json_decref(r.shared);

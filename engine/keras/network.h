@@ -87,7 +87,10 @@ struct Model {
     json_t *compile; /* NULL if it is not compiled */
     Problems problems;
     Layer *root;
-    Layer **layers; /* those with a path, in the order of Keras's `model.weights` */
+    AugmentOptions augment; /* without its layers, which are in the next two */
+    json_t *augment_json;
+    Layer *augmenter; /* a Sequential, or NULL */
+    Layer **layers;   /* those with a path, in the order of Keras's `model.weights` */
     int layer_count, layer_numbers;
     Tap *taps; /* in the order of the calls */
     int tap_count, lookup_calls;
@@ -106,7 +109,7 @@ struct Model {
 /* Whether a path in a weights file is the model's own, and not its optimizer's or a metric's. */
 bool weight_is_of_layers(const char *path);
 
-/* Reads `model->json` into `root` and `layers`. */
+/* Reads `model->json` into `root` and `layers`, and `augment_json` into `augmenter`. */
 void network_read_model(Model *model);
 
 /* Sets the model's taps, and reads their layers' vocabularies. */

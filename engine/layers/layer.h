@@ -42,6 +42,11 @@ typedef struct {
     bool called, failed;
 } LayerState;
 
+/* What MixUp or CutMix did to a batch: each image's partner, and the share that it kept. */
+typedef struct {
+    Value *partners, *own;
+} Mix;
+
 /* One lowering of a model into one graph. */
 typedef struct {
     Graph *g;
@@ -60,7 +65,12 @@ typedef struct {
     /* A layer sets this if one row's result depends on other rows even in inference mode. Batches
      * are then never padded or regrouped. */
     bool mixes_rows;
-    int64_t unrolled_links; /* of the calls that TimeDistributed made step by step */
+    int64_t unrolled_links;               /* of the calls that TimeDistributed made step by step */
+    bool over_time;                       /* while it is making one */
+    bool compose_geometry, augments_only; /* as in AugmentOptions */
+    bool mixes_labels;                    /* while the job's own augmentation is being lowered */
+    Mix *mixes;
+    int mix_count;
     Cuts cuts;
     Value **codes; /* the batch's column for each call of a lookup layer; none in a check */
     int code_count, next_code;

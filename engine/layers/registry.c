@@ -16,6 +16,9 @@
     X(merging_layers)                                                                              \
     X(preprocessing_layers)                                                                        \
     X(lookup_layers)                                                                               \
+    X(geometry_layers)                                                                             \
+    X(color_layers)                                                                                \
+    X(effect_layers)                                                                               \
     X(attention_layers)                                                                            \
     X(convnext_layers)                                                                             \
     X(inception_layers)                                                                            \

@@ -70,6 +70,10 @@ static Weight *declare(Call *c, const char *name, Variable wanted) {
                         c->blind || lowering->problems->total > c->problems_before);
     if (c->blind || lowering->problems->total > c->problems_before) return NULL;
 
+    if (!c->path) {
+        graph_fail(c->g, "a layer with weights belongs in the model, and not in `augment`");
+        return NULL;
+    }
     if (place < state->weight_count) { /* an earlier call of a shared layer made it */
         const Shape shape = state->weights[place].variable->shape;
         if (shape_equal(shape, wanted.shape)) return &state->weights[place];

@@ -24,6 +24,7 @@ enum {
 static void add_pass(Job *job, ModelUse use, const Dataset *data, int64_t first_row, int64_t rows,
                      int64_t batch_size, int64_t steps) {
     const DatasetOrigin *origin = data->origin;
+    const bool labelled = use != USE_PREDICT || model_predicts_with_labels(job->model);
     /* Only training goes on to the later rows. */
     if (steps && use != USE_FIT) rows = min_i64(rows, steps * batch_size);
     job->passes[job->pass_count] = (Pass){
@@ -31,7 +32,7 @@ static void add_pass(Job *job, ModelUse use, const Dataset *data, int64_t first_
         .class_weight = use == USE_FIT ? job->options.class_weight : (Numbers){0},
         .log_prefix = job->pass_count ? "val_" : "",
         .data = {.x = data->x,
-                 .y = use == USE_PREDICT ? (Columns){0} : data->y,
+                 .y = labelled ? data->y : (Columns){0},
                  .weights = use == USE_PREDICT ? (Columns){0} : data->sample_weight,
                  .first_row = first_row,
                  .rows = rows,
@@ -39,7 +40,7 @@ static void add_pass(Job *job, ModelUse use, const Dataset *data, int64_t first_
                  .mixed_rows =
                      origin && origin->paths && job->options.validation_split > 0 ? data->rows : 0,
                  .mix_key = random_key(job->options.split_seed),
-                 .classes = origin && use != USE_PREDICT ? origin->options.class_names.count : 0,
+                 .classes = origin && labelled ? origin->options.class_names.count : 0,
                  .file = data->file,
                  .shuffle = use == USE_FIT && job->options.shuffle,
                  .batch_size = use == USE_PREDICT ? tune_predict_batch(rows, batch_size)

@@ -1,5 +1,6 @@
 #include <inttypes.h>
 
+#include "engine/train/augment.h"
 #include "engine/train/score.h"
 
 static Value *negate(Graph *g, Value *x) {
@@ -295,7 +296,7 @@ static Terms sparse_categorical_crossentropy(Score *s) {
     const int axis = config_axis(g, s->config, "axis", -1, shape.rank);
     const int64_t ignored = config_int(s->config, "ignore_class", INT64_MAX, INT32_MIN, INT32_MAX);
     Value *logits, *logs = log_probabilities(s, prediction, axis, &logits);
-    Value *labels = score_labels(s, axis);
+    Value *labels = score_unmixed_labels(s, axis);
     if (!labels) return (Terms){0};
 
     Terms terms = {.summed = 1U << axis};
@@ -306,7 +307,13 @@ static Terms sparse_categorical_crossentropy(Score *s) {
         hot = graph_multiply(g, hot, terms.mask);
     }
     check_labels(s, labels, shape.dims[axis], terms.mask);
-    terms.values = graph_map3(g, FN_WHERE, hot, negate(g, logs), graph_scalar(g, 0));
+    Value *costs = negate(g, logs);
+    if (s->lowering->mix_count) {
+        if (terms.mask) config_problem(s->config, "ignore_class", "cannot go with MixUp or CutMix");
+        hot = augment_mix(s->lowering, hot);
+        costs = graph_multiply(g, costs, hot);
+    }
+    terms.values = graph_map3(g, FN_WHERE, hot, costs, graph_scalar(g, 0));
     if (logits) { /* a one-hot sums to 1, which spares the softmax's gradient its reduction */
         Value *slope = graph_subtract(g, graph_map1(g, FN_EXP, logs), hot);
         terms.surrogate = graph_multiply(g, logits, graph_stop_gradient(g, slope));

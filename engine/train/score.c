@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "engine/train/augment.h"
+
 static Value *mismatch(Score *s, const char *wanted) {
     return graph_fail(s->g,
                       "output \"%s\" has shape %s and needs %s, but the targets have shape %s",
@@ -26,7 +28,7 @@ Pair score_pair(Score *s) {
     Graph *g = s->g;
     const Pair none = {.shape = SHAPE(1)};
     if (!s->prediction.value || !s->target) return none;
-    Value *target = suited_target(s);
+    Value *target = augment_mix(s->lowering, suited_target(s));
     if (!target) return none;
     Shape p = value_shape(s->prediction.value), t = value_shape(target);
     Shape *longer = p.rank > t.rank ? &p : &t, *shorter = p.rank > t.rank ? &t : &p;
@@ -72,7 +74,7 @@ Pair score_columns(Score *s) {
     return (Pair){.shape = SHAPE(1, 1)};
 }
 
-Value *score_labels(Score *s, int axis) {
+Value *score_unmixed_labels(Score *s, int axis) {
     if (!s->prediction.value || !s->target) return NULL;
     Shape kept = value_shape(s->prediction.value), dropped = {0};
     for (int i = 0; i < kept.rank; i++)
@@ -84,6 +86,10 @@ Value *score_labels(Score *s, int axis) {
     char wanted[sizeof(ShapeText) + 32];
     snprintf(wanted, sizeof wanted, "class numbers of shape %s", batch_text(dropped).text);
     return mismatch(s, wanted);
+}
+
+Value *score_labels(Score *s, int axis) {
+    return augment_choose(s->lowering, score_unmixed_labels(s, axis));
 }
 
 TargetKind score_target_kind(const Score *s) {

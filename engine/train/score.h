@@ -54,8 +54,10 @@ Pair score_pair(Score *s);
 Pair score_same_shapes(Score *s, const char *advice);
 /* The same for metrics that keep sums for each column of a (rows, columns) output. */
 Pair score_columns(Score *s);
-/* The target as I32 class numbers, in the prediction's shape with size 1 on `axis`. */
+/* The target as I32 class numbers, in the prediction's shape with size 1 on `axis`. A mixed image
+ * has the class of its greater share, or in the second form the one that it had before. */
 Value *score_labels(Score *s, int axis);
+Value *score_unmixed_labels(Score *s, int axis);
 /* Which form of cross-entropy or accuracy Keras takes the shapes to mean. */
 typedef enum { TARGET_BINARY, TARGET_SPARSE, TARGET_CATEGORICAL } TargetKind;
 TargetKind score_target_kind(const Score *s);

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "engine/keras/forward.h"
+#include "engine/train/augment.h"
 #include "engine/train/optimizers.h"
 #include "engine/train/score.h"
 
@@ -74,6 +75,9 @@ static Tensor *forward(Builder *b, bool training) {
                                      : probe(b->lowering.g, &ports.ports[i]);
         lowering_take_error(&b->lowering, ports.ports[i].name, "", false);
     }
+    if (b->batch)
+        augment_inputs(b->model, &b->lowering, inputs, ports.count,
+                       training || b->model->augment.alone);
     return model_forward(b->model, &b->lowering, inputs, training);
 }
 
@@ -139,6 +143,9 @@ static void match_targets(Builder *b, json_t *const *losses, int loss_count) {
                                         batch->weight_count);
         for (int i = 0; weights && i < b->count; i++) b->scores[i].weights = weights[i];
     }
+    for (int i = 0; i < b->count; i++)
+        b->scores[i].weights = augment_mix(&b->lowering, b->scores[i].weights);
+    lowering_take_error(&b->lowering, "", "sample_weight", b->problems->total > 0);
 }
 
 /* Ends the work on one loss or metric, which began when there were `before` problems. */
@@ -374,6 +381,10 @@ static const Tensor *build(Model *model, ModelUse use, Graph *g, const Batch *ba
     step->mixes_rows = b.lowering.mixes_rows;
     if (batch && batch->up_to_cuts) return outputs;
     if (outputs && use != USE_PREDICT) build_scores(&b, use, outputs);
+    if (batch && model->augment.with_labels) {
+        step->labels = augment_labels(model, &b.lowering, batch);
+        lowering_take_error(&b.lowering, "", "", problems->total > 0);
+    }
     json_decref(b.report_names);
     step->faults = b.lowering.faults;
     step->fault_count = b.lowering.fault_count;
@@ -396,6 +407,8 @@ Status step_build(Model *model, ModelUse use, Graph *g, const Batch *batch, Aren
     Status status = OK;
     Problems problems = {.arena = arena};
     TRY(graph_take_status(g));
+    if (model->augment.alone && batch->x_count != 1)
+        return INVALID("the data needs one input (x), the images, and has %d", batch->x_count);
     const Tensor *outputs = build(model, use, g, batch, &problems, step);
     TRY(problems_status(&problems));
     TRY(graph_take_status(g));
@@ -410,6 +423,11 @@ Status step_build(Model *model, ModelUse use, Graph *g, const Batch *batch, Aren
         TRY(allocated(output));
         *output = (NamedValue){arena_printf(arena, "%s", name), outputs[i].value};
         TRY(allocated(output->name));
+    }
+    if (step->labels) {
+        NamedValue *output = ARENA_PUSH(arena, step->outputs, step->output_count);
+        TRY(allocated(output));
+        *output = (NamedValue){"labels", step->labels};
     }
 done:
     return status;

@@ -45,6 +45,7 @@ typedef struct {
     Report *reports; /* in the order of Keras's logs */
     Fault *faults;
     NamedValue *outputs; /* USE_PREDICT's; they last as long as the graph */
+    Value *labels;       /* the last of those, if they go with augmented images */
     const char **notes;  /* for the job's log */
     int report_count, fault_count, output_count, note_count;
     const Variable *learning_rate; /* NULL with a schedule, and outside a fit */

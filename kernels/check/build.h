@@ -57,5 +57,6 @@ typedef struct {
 
 CheckCase *case_recurrent(CaseList *list, OpKind kind, RecurrentCase r);
 void case_add_recurrences(CaseList *list); /* the table's cases of both ops */
+void case_add_images(CaseList *list);
 
 #endif

@@ -416,6 +416,7 @@ Status check_cases(Arena *arena, CheckCase **cases, int *count) {
     CaseList list = {.arena = arena};
     for (int i = 0; i < COUNT_OF(families); i++) families[i](&list);
     case_add_recurrences(&list);
+    case_add_images(&list);
     *cases = list.cases;
     *count = list.count;
     return list.failed ? status_out_of_memory() : OK;

@@ -51,6 +51,7 @@ typedef struct {
         SoftmaxAttributes softmax;
         UpdateAttributes update;
         RecurrentAttributes recurrent;
+        WarpAttributes warp;
     } attributes;
     CheckOperands inputs, outputs;
     bool bfloat16;

@@ -78,6 +78,7 @@ extern const KernelImpl cuda_map, cuda_reduce, cuda_matmul, cuda_conv, cuda_conv
     cuda_pool, cuda_batch_norm, cuda_batch_norm_grad, cuda_softmax, cuda_gather, cuda_update,
     cuda_sum_rows, cuda_scatter, cuda_update_rows;
 extern const KernelImpl cuda_recurrent, cuda_exchange_begin, cuda_exchange_end;
+extern const KernelImpl cuda_warp, cuda_histogram, cuda_lookup;
 
 #ifdef __cplusplus
 }

@@ -16,12 +16,16 @@ Status recipe_to_json(const Recipe *recipe, Arena *arena, const char **text) {
     const CompileOptions *compile = &recipe->compile;
     json_t *metrics = texts_to_json(compile->metrics, compile->metric_count);
     json_t *undecayed = texts_to_json(compile->undecayed, compile->undecayed_count);
+    const AugmentOptions *augment = &compile->augment;
+    json_t *augmenting =
+        json_pack("{so sb}", "layers", texts_to_json(augment->layers, augment->count),
+                  "compose_geometry", augment->compose_geometry);
     json_t *json = json_pack(
-        "{so s{ss* ss* so sb so} ss ss ss*}", "options", job_options_to_json(&recipe->options),
+        "{so s{ss* ss* so sb so so} ss ss ss*}", "options", job_options_to_json(&recipe->options),
         "compile", "optimizer", compile->optimizer, "loss", compile->loss, "metrics", metrics,
-        "sparse_adam", compile->sparse_adam, "exclude_from_weight_decay", undecayed, "model",
-        recipe->model.file, "data", recipe->data[DATA_MAIN].file, "validation_data",
-        recipe->data[DATA_VALIDATION].file);
+        "sparse_adam", compile->sparse_adam, "exclude_from_weight_decay", undecayed, "augment",
+        augmenting, "model", recipe->model.file, "data", recipe->data[DATA_MAIN].file,
+        "validation_data", recipe->data[DATA_VALIDATION].file);
     if (recipe->device && json_object_set_new(json, "device", json_string(recipe->device)) != 0) {
         json_decref(json);
         json = NULL;
@@ -60,6 +64,11 @@ Status recipe_from_json(const char *text, Arena *arena, Recipe *recipe) {
                    &recipe->compile.metric_count));
     TRY(copy_texts(json_object_get(compile, "exclude_from_weight_decay"), arena,
                    &recipe->compile.undecayed, &recipe->compile.undecayed_count));
+    const json_t *augmenting = json_object_get(compile, "augment");
+    AugmentOptions *augment = &recipe->compile.augment;
+    TRY(copy_texts(json_object_get(augmenting, "layers"), arena, &augment->layers,
+                   &augment->count));
+    augment->compose_geometry = json_is_true(json_object_get(augmenting, "compose_geometry"));
     recipe->compile.sparse_adam = json_is_true(json_object_get(compile, "sparse_adam"));
     TRY(copy_text(json_object_get(compile, "optimizer"), arena, &recipe->compile.optimizer));
     TRY(copy_text(json_object_get(compile, "loss"), arena, &recipe->compile.loss));

@@ -99,6 +99,9 @@ static Status make_fit(RpcCall *call, const Fitd__V1__FitRequest *request, Fitd_
     recipe.request_id = request->request_id;
     TRY(take_lists(request, rpc_scratch(call), &recipe.options));
     TRY(request_model(call, request->model, request->compile, &recipe));
+    recipe.compile.augment =
+        (AugmentOptions){(const char *const *)request->augment, (int)request->n_augment,
+                         .compose_geometry = request->compose_geometry};
     TRY(request_data(call, "data", request->data, &recipe, DATA_MAIN));
     if (request->validation_data)
         TRY(request_data(call, "validation_data", request->validation_data, &recipe,

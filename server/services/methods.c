@@ -1,4 +1,5 @@
 #include <fitd/v1/adapt.pb-c.h>
+#include <fitd/v1/augment.pb-c.h>
 #include <fitd/v1/predict.pb-c.h>
 #include <fitd/v1/server.pb-c.h>
 #include <grpc/health/v1/health.pb-c.h>
@@ -53,6 +54,8 @@ const RpcMethod services_methods[] = {
     FITD(PredictionService, Predict, RPC_UNARY, PREDICT, predict),
     FITD(PredictionService, StreamPredictions, RPC_BOTH_STREAM, PREDICT, stream_predictions),
     FITD(PredictionService, DownloadPredictions, RPC_SERVER_STREAMS, TRAIN, download_predictions),
+
+    FITD(AugmentationService, Augment, RPC_SERVER_STREAMS, TRAIN, augment),
 
     FITD(ServingService, PublishModel, RPC_UNARY, TRAIN, publish_model),
     FITD(ServingService, RollBackModel, RPC_UNARY, TRAIN, roll_back_model),

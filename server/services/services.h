@@ -38,6 +38,7 @@ extern const RpcHandler rpc_adapt;
 extern const RpcHandler rpc_fit, rpc_evaluate, rpc_submit_job, rpc_watch_job, rpc_answer_call,
     rpc_get_job, rpc_list_jobs, rpc_cancel_job, rpc_pause_job, rpc_resume_job, rpc_delete_job;
 extern const RpcHandler rpc_predict, rpc_stream_predictions, rpc_download_predictions;
+extern const RpcHandler rpc_augment;
 extern const RpcHandler rpc_publish_model, rpc_roll_back_model, rpc_get_published_model,
     rpc_list_published_models, rpc_unpublish_model;
 extern const RpcHandler rpc_inference_server_live, rpc_inference_server_ready,

@@ -68,7 +68,7 @@ int main(void) {
          "that differ.\n\n"
          "## Layers\n\n"
          "### Models and wrappers\n\n"
-         "`Sequential`, `Functional`, `InputLayer`, `TimeDistributed`");
+         "`Sequential`, `Functional`, `InputLayer`, `TimeDistributed`, `Pipeline`");
     put_families(false);
     puts("\n## Operations\n\n"
          "These are the nodes that `keras.ops` and Python's operators leave in a Functional model, "

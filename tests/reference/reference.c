@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "tests/reference/images.h"
 #include "tests/reference/recurrent.h"
 
 typedef double *const *Arrays;
@@ -496,6 +497,9 @@ void reference_run(const OpSpec *spec, double *const *inputs, double *const *out
         [OP_UPDATE_ROWS] = update_rows,
         [OP_RECURRENT] = reference_recurrent,
         [OP_RECURRENT_GRAD] = reference_recurrent_grad,
+        [OP_WARP] = reference_warp,
+        [OP_HISTOGRAM] = reference_histogram,
+        [OP_LOOKUP] = reference_lookup,
     };
     ops[spec->kind](spec, inputs, outputs);
 }

@@ -16,6 +16,7 @@ LEAST = {
     "grpc.health.v1.Health/Watch": None,
     "grpc.reflection.v1.ServerReflection/ServerReflectionInfo": "predict",
     "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": "predict",
+    "fitd.v1.AugmentationService/Augment": "train",
     "fitd.v1.DatasetService/DeleteDataset": "train",
     "fitd.v1.DatasetService/GetDataset": "train",
     "fitd.v1.DatasetService/ListDatasets": "train",

@@ -399,11 +399,16 @@ def commands_of(fitctl):
 def test_every_command_speaks_json(fitctl, client):
     """A new command needs a line here."""
     job, spare = fitctl.train("--epochs", 2), fitctl.train()
+    np.save("images.npy", X.reshape(-1, 2, 2, 1))
     loss = client.job(job).logs["loss"]
     cases = {
         "fit": ([*FIT[1:], "-o", "out.keras"], lambda last: last["state"] == "succeeded"),
         "evaluate": ([job, "data.npz"], lambda last: last["logs"]["loss"] > 0),
         "predict": ([job, "x.npy"], lambda last: (last["row"], len(last["values"])) == (199, 3)),
+        "augment": (
+            ["images.npy", "--augment=RandomFlip", "-o", "a.png"],
+            lambda last: Path(last["saved"]).exists(),
+        ),
         "check": (["model.json"], lambda last: last["outputs"][0]["shape"] == [None, 3]),
         "upload": (["data.npz"], lambda last: client.dataset(last["id"]).rows == last["rows"]),
         "preview": (["data.npz"], lambda last: last["rows"][1]["x"] == [X[1].tolist()]),

@@ -335,6 +335,12 @@ typedef struct {
     /* For a job: while there is one with this id, no new one is made. By default a random one. */
     const char *request_id;
     const char *model_published; /* a published name, like "cats" or "cats:2" */
+    /* For a fit or fitd_augment: image layers, as names or JSON. Ends with NULL. */
+    const char *const *augment;
+    int64_t compose_geometry; /* 1 resamples once for consecutive geometric layers */
+    /* For fitd_augment. */
+    int64_t with_labels; /* 1 gives the labels as a second output, mixed as the images are */
+    int64_t class_count; /* makes class numbers into one-hot labels */
 } fitd_request;
 
 #define FITD_REQUEST(...) ((fitd_request){.size = sizeof(fitd_request), __VA_ARGS__})
@@ -560,6 +566,12 @@ FITD_CALL fitd_error *fitd_download_predictions(fitd_client *client, const char 
                                                 bool (*receive)(void *context, const fitd_chunk *),
                                                 void *context);
 
+/* Runs the request's `augment` on its data, with no model. It may also set `seed`, `batch_size` and
+ * `steps`. The first output is the images, as float32. `receive` is as above. */
+FITD_CALL fitd_error *fitd_augment(fitd_client *client, const fitd_request *request,
+                                   bool (*receive)(void *context, const fitd_chunk *),
+                                   void *context);
+
 /* Published models. api/fitd/v1/serving.proto gives each field's meaning. */
 
 typedef struct {
@@ -597,6 +609,7 @@ FITD_CALL fitd_error *fitd_list_published_models(fitd_client *client, size_t lim
                                                  fitd_published_model_list **list);
 /* With version 0, the whole name. */
 FITD_CALL fitd_error *fitd_unpublish_model(fitd_client *client, const char *name, int64_t version);
+
 
 #ifdef __cplusplus
 }

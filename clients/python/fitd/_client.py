@@ -7,7 +7,7 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from fitd import _adapt, _callbacks, _keras, _options, _predictions, _server, _serving
+from fitd import _adapt, _augment, _callbacks, _keras, _options, _predictions, _server, _serving
 from fitd._access import Access
 from fitd._batches import is_batches
 from fitd._data import Data, Purpose, data_from
@@ -244,6 +244,15 @@ class Client:
         request.model.CopyFrom(sent.source)
         request.data.CopyFrom(data.send(replace(purpose, model=sent.source)))
         return self._submit(job_pb2.SubmitJobRequest(predict=request), None, verbose)
+
+    def augment(
+        self, layers: Any, x: Any, y: Any = None, **options: Unpack[_augment.AugmentOptions]
+    ) -> Any:
+        """The images after those Keras layers in training mode, as float32.
+
+        An array with 3 axes is one image. With `y` or `return_labels`, it gives (images, labels).
+        """
+        return _augment.augment(self._connection, layers, x, y, options)
 
     def publish(self, model: Any, name: str) -> int:
         """Makes the model the current version of `name`, and gives that version's number.

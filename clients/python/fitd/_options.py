@@ -57,6 +57,8 @@ class FitOptions(RunOptions, total=False):
     shuffle: bool | Literal["batch"]
     sparse_adam: bool
     cache_frozen: bool
+    augment: Any
+    compose_geometry: bool
     reset_states: bool
     callbacks: Sequence[Any] | None
     callback_timeout: float | None
@@ -106,6 +108,16 @@ def _class_weight(value: Any) -> dict[int, float]:
     raise invalid(f"class_weight must map the classes' numbers to weights, not {value!r}")
 
 
+def layer_texts(layers: Any) -> list[str]:
+    """Of one layer or several, each a name, a config or a Keras object."""
+    if not isinstance(layers, list | tuple):
+        layers = [] if layers is None else [layers]
+    return [
+        layer if isinstance(layer, str) else json.dumps(layer, default=_keras.serialize)
+        for layer in layers
+    ]
+
+
 def fit_request(
     model: Any, batch_size: int | None, epochs: int, options: Mapping[str, Any]
 ) -> job_pb2.FitRequest:
@@ -127,6 +139,8 @@ def fit_request(
         shuffle=shuffle not in (False, "batch"),
         cache_frozen=bool(options.get("cache_frozen", True)),
         reset_states=bool(options.get("reset_states")),
+        augment=layer_texts(options.get("augment")),
+        compose_geometry=bool(options.get("compose_geometry")),
         class_weight=_class_weight(options.get("class_weight")),
         validation_split=split or 0.0,
         execution=execution_options(model, options),

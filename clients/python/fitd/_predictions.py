@@ -74,7 +74,8 @@ def from_stream(
         with connection.errors():
             for response in stream:
                 if not outputs:
-                    predictions.describe(response)
+                    if isinstance(response, predict_pb2.StreamPredictionsResponse):
+                        predictions.describe(response)
                     outputs += [_whole(spec, rows) for spec in response.outputs]
                     unfilled = [output.reshape(-1).view(np.uint8) for output in outputs]
                 for spec, output in zip(response.outputs, outputs, strict=False):

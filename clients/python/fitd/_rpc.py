@@ -14,6 +14,7 @@ import grpc
 from fitd._access import Access
 from fitd.v1 import (
     adapt_pb2_grpc,
+    augment_pb2_grpc,
     dataset_pb2_grpc,
     job_pb2,
     job_pb2_grpc,
@@ -77,6 +78,7 @@ class Connection:
         }
         self.channel = access.open_channel(address, list(options.items()))
         self.adapting = adapt_pb2_grpc.AdaptServiceStub(self.channel)
+        self.augmentation = augment_pb2_grpc.AugmentationServiceStub(self.channel)
         self.datasets = dataset_pb2_grpc.DatasetServiceStub(self.channel)
         self.jobs = job_pb2_grpc.JobServiceStub(self.channel)
         self.models = model_pb2_grpc.ModelServiceStub(self.channel)

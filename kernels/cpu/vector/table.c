@@ -23,6 +23,9 @@ KernelTable PER_ISA(cpu_kernels) = {
     [OP_UPDATE_ROWS] = IN_ORDER(&KERNEL(update_rows)),
     [OP_RECURRENT] = IN_ORDER(&KERNEL(recurrent)),
     [OP_RECURRENT_GRAD] = IN_ORDER(&KERNEL(recurrent)),
+    [OP_WARP] = IN_ORDER(&KERNEL(warp)),
+    [OP_HISTOGRAM] = IN_ORDER(&KERNEL(histogram)),
+    [OP_LOOKUP] = IN_ORDER(&KERNEL(lookup)),
     [OP_EXCHANGE_BEGIN] = IN_ORDER(&cpu_exchange_begin),
     [OP_EXCHANGE_END] = IN_ORDER(&cpu_exchange_end),
 };

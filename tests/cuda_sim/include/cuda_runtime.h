@@ -45,6 +45,11 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits) {
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) {
     return (uint64_t)((unsigned __int128)a * b >> 64);
 }
+
+/* Fibers take turns only where they wait for each other. */
+inline int atomicAdd(int *sum, int term) {
+    return std::exchange(*sum, *sum + term);
+}
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 /* Arguments are copied here, as the runtime does it, so a graph keeps those of its capture. */
