@@ -69,6 +69,7 @@ typedef struct {
     bool over_time;                       /* while it is making one */
     bool compose_geometry, augments_only; /* as in AugmentOptions */
     bool mixes_labels;                    /* while the job's own augmentation is being lowered */
+    Value *augmented; /* the images as the last augmentation so far left them, channels last */
     Mix *mixes;
     int mix_count;
     Cuts cuts;

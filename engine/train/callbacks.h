@@ -14,9 +14,10 @@ typedef struct Callbacks Callbacks;
 typedef struct {
     const JobOptions *options;
     const JobListener *listener;
-    const Model *model;
-    const StateTable *state;
-    const Step *step; /* of training */
+    Model *model;
+    StateTable *state;
+    const Step *step;  /* of training */
+    struct Pass *pass; /* likewise */
 } Trainee;
 
 /* Reads `options->callbacks`, and fails with all their problems. */

@@ -124,7 +124,7 @@ Status job_create(const JobOptions *options, Model *model, const Dataset *data,
     TRY(job_split(j, (int)(o->num_processes ?: !o->choose_processes)));
     if (o->reset_states && !stateful_has_state(&j->state))
         TRY(INVALID("reset_states needs a stateful layer"));
-    const Trainee trainee = {o, &j->listener, model, &j->state, &j->passes[0].step};
+    const Trainee trainee = {o, &j->listener, model, &j->state, &j->passes[0].step, j->passes};
     TRY(callbacks_create(trainee, &j->callbacks));
     *job = j;
     j = NULL;

@@ -378,6 +378,8 @@ static const Tensor *build(Model *model, ModelUse use, Graph *g, const Batch *ba
     if (batch) b.lowering.cuts = batch->cuts;
     const Tensor *outputs = forward(&b, use == USE_FIT);
     step->cuts = b.lowering.cuts;
+    step->augmented = b.lowering.augmented;
+    step->augments = step->augmented != NULL;
     step->mixes_rows = b.lowering.mixes_rows;
     if (batch && batch->up_to_cuts) return outputs;
     if (outputs && use != USE_PREDICT) build_scores(&b, use, outputs);

@@ -46,7 +46,9 @@ typedef struct {
     Fault *faults;
     NamedValue *outputs; /* USE_PREDICT's; they last as long as the graph */
     Value *labels;       /* the last of those, if they go with augmented images */
-    const char **notes;  /* for the job's log */
+    Value *augmented; /* a batch of images, if the step augments any; it lasts as the graph does */
+    bool augments;
+    const char **notes; /* for the job's log */
     int report_count, fault_count, output_count, note_count;
     const Variable *learning_rate; /* NULL with a schedule, and outside a fit */
     const Variable *step_count;    /* the optimizer's */

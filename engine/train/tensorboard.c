@@ -16,6 +16,7 @@ struct TensorBoard {
 
     int64_t steps;  /* of the whole fit so far */
     double seconds; /* of the epoch, as of the last of them */
+    bool lacks_samples;
     Profile *profile;
     Arena arena; /* for one hook */
 };
@@ -146,26 +147,35 @@ static void hand_over_text(const TensorBoard *b, SummaryFile file, SummaryKind k
 
 /* Weights */
 
+typedef struct {
+    float low, high;
+} Range;
+
+static Range finite_range(const float *values, int64_t count) {
+    Range range = {INFINITY, -INFINITY};
+    for (int64_t i = 0; i < count; i++) {
+        if (!isfinite(values[i])) continue;
+        if (values[i] < range.low) range.low = values[i];
+        if (values[i] > range.high) range.high = values[i];
+    }
+    return range.low > range.high ? (Range){0} : range;
+}
+
 /* TensorBoard's own buckets, of the values that are finite. */
 static Status add_histogram(Summaries *all, Arena *arena, const char *name, const float *values,
                             int64_t count) {
     double (*buckets)[3] = arena_alloc(arena, BUCKETS, sizeof *buckets);
     if (!buckets) return status_out_of_memory();
-    float low = INFINITY, high = -INFINITY;
-    for (int64_t i = 0; i < count; i++) {
-        if (!isfinite(values[i])) continue;
-        low = values[i] < low ? values[i] : low;
-        high = values[i] > high ? values[i] : high;
-    }
-    if (low > high) low = high = 0;
-    const double width = ((double)high - low) / BUCKETS;
+    const Range range = finite_range(values, count);
+    const double low = range.low, high = range.high;
+    const double width = (high - low) / BUCKETS;
     for (int i = 0; i < BUCKETS; i++) {
         buckets[i][0] = low + i * width;
         buckets[i][1] = i + 1 < BUCKETS ? low + (i + 1) * width : high;
     }
     for (int64_t i = 0; i < count; i++) {
         if (!isfinite(values[i])) continue;
-        const int64_t bucket = width > 0 ? (int64_t)(((double)values[i] - low) / width) : BUCKETS;
+        const int64_t bucket = width > 0 ? (int64_t)((values[i] - low) / width) : BUCKETS;
         buckets[min_i64(bucket, BUCKETS - 1)][2]++;
     }
     return add(all, arena,
@@ -181,11 +191,12 @@ static uint8_t to_byte(float value) {
  * counts images. Values from 0 to 1 are black to white. */
 static Status add_weight_image(Summaries *all, Arena *arena, const char *name, Shape shape,
                                const float *values) {
-    int64_t n[MAX_RANK] = {1, 1, 1, 1}; /* then images, height, width and channels */
+    int64_t n[MAX_RANK] = {1, 1, 1, 1};
     int rank = 0;
     for (int i = 0; i < shape.rank; i++)
         if (shape.dims[i] > 1) n[rank++] = shape.dims[i];
     const int64_t strides[] = {n[1] * n[2] * n[3], n[2] * n[3], n[3], 1};
+    /* By rank: the axes that count images, rows, columns and channels. */
     static const int orders[][4] = {{1, 0, 2, 3}, {2, 0, 1, 3}, {2, 0, 1, 3}, {0, 1, 2, 3}};
     if (rank < 1 || rank > 4 || n[3] == 2 || n[3] > 4) return OK;
     const int *order = rank == 2 && n[0] > n[1] ? (const int[]){2, 1, 0, 3} : orders[rank - 1];
@@ -241,11 +252,50 @@ done:
     return status;
 }
 
+/* Augmented images */
+
+/* Values from 0 to 1, or else to 255, are black to white. Any other range is stretched to that. */
+static void to_pixels(const float *values, int64_t count, uint8_t *pixels) {
+    const Range range = finite_range(values, count);
+    const bool usual = range.low >= 0 && range.high <= 256;
+    const float black = usual ? 0 : range.low;
+    const float white = !usual ? range.high : range.high <= 1.001f ? 1 : 255;
+    for (int64_t i = 0; i < count; i++)
+        pixels[i] = to_byte((values[i] - black) * (255 / (white - black)) + 0.5f);
+}
+
+static Status write_samples(TensorBoard *b, Instance *instance, int64_t epoch) {
+    const Trainee *job = b->job;
+    HostTensor images;
+    Status status = probe_images(instance, job->pass, job->model, job->state, &b->arena, &images);
+    if (status || !images.data) return status;
+    const int64_t *n = images.shape.dims, size = shape_elements(images.shape);
+    uint8_t *pixels = ARENA_NEW(&b->arena, uint8_t, size);
+    if (!pixels) return status_out_of_memory();
+    to_pixels(images.data, size, pixels);
+    Summary summary = {SUMMARY_IMAGES, "augmented",   pixels,       size,
+                       (int32_t)n[1],  (int32_t)n[2], (int32_t)n[3]};
+    hand_over(b, &(Summaries){SUMMARY_TRAIN, epoch, &summary, 1});
+    return OK;
+}
+
+/* They need memory that the job was not granted, so it goes on without them. */
+static void try_samples(TensorBoard *b, Instance *instance, int64_t epoch) {
+    if (!b->job->step->augments || b->lacks_samples) return;
+    Status status = write_samples(b, instance, epoch);
+    if (status)
+        log_printf(&b->job->listener->logger, LOG_WARNING,
+                   "TensorBoard: there are no sample images: %s", status_message(status));
+    b->lacks_samples = status != OK;
+    status_free(status);
+}
+
 /* Hooks */
 
-static Status begin_epoch(TensorBoard *b) {
+static Status begin_epoch(TensorBoard *b, Instance *instance, int64_t epoch) {
     Archive *archive = NULL;
     b->seconds = 0;
+    try_samples(b, instance, epoch);
     if (b->steps || !b->write_graph) return OK;
     Status status = model_export(b->job->model, &(StateTable){0}, NULL, NULL, &archive);
     if (!status) hand_over_text(b, SUMMARY_TRAIN, SUMMARY_MODEL, "keras", archive->config);
@@ -333,7 +383,7 @@ Status tensorboard_run(TensorBoard *b, Instance *instance, Hook hook, const Prog
                        int64_t batches) {
     if (hook == HOOK_BATCH_END) b->steps += batches;
     if (!b->job->listener->summarize) return OK;
-    Status status = hook == HOOK_EPOCH_BEGIN ? begin_epoch(b)
+    Status status = hook == HOOK_EPOCH_BEGIN ? begin_epoch(b, instance, progress->epoch)
                     : hook == HOOK_BATCH_END ? end_batch(b, progress, batches)
                     : hook == HOOK_EPOCH_END ? end_epoch(b, instance, progress)
                                              : end_training(b);

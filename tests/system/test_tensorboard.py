@@ -1,5 +1,6 @@
 """TensorBoard's files and profiles. tests/parity compares them with those that Keras writes."""
 
+import io
 import json
 import sqlite3
 import subprocess
@@ -7,6 +8,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import wire
 from board import read_run, scalars
@@ -111,6 +113,31 @@ def test_a_long_profile_keeps_its_first_steps_and_comes_in_pieces(server, tmp_pa
     trace = tmp_path / "profile" / f"{job_id}.trace.json"
     assert trace.stat().st_size > 4 * wire.MIB
     assert len(json.loads(trace.read_text())["traceEvents"]) > 60000
+
+
+@pytest.mark.parametrize(("place", "scale"), [("augment", 1), ("model", 1 / 255)])
+def test_sample_images_are_those_that_the_model_sees(server, tmp_path, place, scale):
+    images = np.random.default_rng(0).integers(0, 256, (10, 4, 6, 3)).astype("uint8")
+    flip = [layer("RandomFlip", mode="horizontal")]
+    head = [layer("BatchNormalization"), layer("Flatten"), layer("Dense", units=1)]
+    model = wire.sequential(images.shape[1:], *(flip if place == "model" else []), *head)
+    options = {"optimizer": "sgd", "loss": "mse", "shuffle": False, "verbose": 0, **ONE_THREAD}
+    options["augment"] = flip if place == "augment" else None
+    arguments = model, (images * scale).astype("float32"), np.zeros(10), 10, 3
+    job = server.client.fit(*arguments, callbacks=["TensorBoard"], **options).job
+    plain = server.client.fit(*arguments, **options).job
+    assert job._message.result_model_id == plain._message.result_model_id
+
+    points = read_run(job.download_tensorboard(tmp_path) / "train")["augmented"]
+    assert [point[:2] for point in points] == [(0, "images"), (1, "images"), (2, "images")]
+    flipped = []
+    for _, _, (width, height, *files) in points:
+        assert (width, height) == (b"6", b"4")
+        shown = np.array([Image.open(io.BytesIO(file)) for file in files])
+        mirrored = (shown == images[:8, :, ::-1]).all(axis=(1, 2, 3))
+        assert (mirrored ^ (shown == images[:8]).all(axis=(1, 2, 3))).all()
+        flipped.append(tuple(mirrored))
+    assert len(set(flipped)) > 1
 
 
 def test_histograms_of_equal_and_of_lost_weights(server, tmp_path):

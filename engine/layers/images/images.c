@@ -35,6 +35,7 @@ Images images_open(Call *c) {
 
 Value *images_close(const Images *im, Value *y) {
     const bool idle = im->c->variant & IN_TRAINING && !im->c->training;
+    if (im->c->variant & HAS_SEED && im->c->training) im->c->lowering->augmented = y;
     return layer_restore_channels(im->c, idle ? im->x : y);
 }
 
