@@ -152,7 +152,7 @@ def test_a_published_model_stays_on_its_gpu(start_gpu_server, gpus):
         got = client.predict("net", x[:rows], verbose=0)
         np.testing.assert_allclose(got, wanted[:rows], rtol=1e-4)
     added = server.counts() - before
-    assert set(added) == {"graph", "upload", "download", "synchronize"}
+    assert set(added) == {"graph", "upload", "pageable_copy", "synchronize"}
     assert added["graph"] == 4  # No set-up runs again.
 
 
