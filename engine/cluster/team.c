@@ -10,7 +10,7 @@
 #include "common/clock.h"
 #include "engine/train/loop.h"
 
-#define POLL_SECONDS 0.005
+#define POLL_SECONDS 0.01
 /* How long an interrupt waits for the execution to end. The ranks then stop unwatched. */
 #define HALT_SECONDS 1.0
 /* For how long a silent rank can hold up a pause, a cancel or the server's end. */

@@ -57,6 +57,8 @@ static Status add_passes(Job *job, const Dataset *data, const Dataset *validatio
     JobOptions *o = &job->options;
     if (o->use != USE_FIT && (validation || o->validation_split > 0 || o->epochs > 1))
         return INVALID("only a fit has epochs and validation");
+    if (o->use == USE_PREDICT && (o->num_processes > 1 || o->choose_processes))
+        return INVALID("only a fit or an evaluation has num_processes");
     if (validation && o->validation_split > 0)
         return INVALID("give validation_split or validation_data, not both");
     int64_t kept = (int64_t)((double)data->rows * (1 - o->validation_split));

@@ -11,7 +11,7 @@
 #include "common/clock.h"
 #include "engine/train/checkpoint.h"
 
-enum { POLL_MILLISECONDS = 100, MAX_UNTAKEN_MESSAGES = 64 };
+enum { POLL_MILLISECONDS = 100, BLAME_MILLISECONDS = 5000, MAX_UNTAKEN_MESSAGES = 64 };
 
 static bool leads(const Rank *r) {
     return r->world.peers.rank == 0;
@@ -102,7 +102,10 @@ static Status meet(Peers *peers, bool *yields) {
 
 /* The listener */
 
-static void on_log(void *r, LogLevel level, const char *line) {
+/* The server's own job has said all that comes up while one is made. */
+static void on_log(void *context, LogLevel level, const char *line) {
+    Rank *r = context;
+    if (!leads(r) || !r->running) return;
     note(r, say(r, "log", json_pack("{si so}", "level", level, "text", text_to_json(line))));
 }
 
@@ -190,10 +193,6 @@ static void on_summaries(void *context, const Summaries *all) {
     status_free(status);
 }
 
-static void drop_log(void *context, LogLevel level, const char *line) {
-    (void)context, (void)level, (void)line;
-}
-
 JobListener rank_listener(Rank *r, bool saves, double save_seconds) {
     return (JobListener){
         .context = r,
@@ -201,7 +200,7 @@ JobListener rank_listener(Rank *r, bool saves, double save_seconds) {
         .batch = leads(r) ? on_batch : NULL,
         .epoch = leads(r) ? on_epoch : NULL,
         .executed = leads(r) ? on_executed : NULL,
-        .logger = {leads(r) ? on_log : drop_log, r},
+        .logger = {on_log, r},
         .checkpoint = on_checkpoint,
         .ask = on_ask,
         .hear = on_hear,
@@ -269,6 +268,7 @@ done:
 
 Status rank_run(Rank *r, Job *job, bool exports) {
     Status status = OK;
+    r->running = true;
     do {
         r->turn = (Turn){0};
         TRY(job_advance(job, &r->turn));
@@ -290,6 +290,8 @@ void rank_init(Rank *r, int number, const char *prefix) {
 }
 
 void rank_fail(Rank *r, Status failure) {
+    /* An exchange mostly fails because another rank has died. Then mpiexec names that one. */
+    if (status_code(failure) == STATUS_UNAVAILABLE) poll(NULL, 0, BLAME_MILLISECONDS);
     status_free(say(r, "failed",
                     json_pack("{si so}", "code", status_code(failure), "text",
                               text_to_json(status_message(failure)))));

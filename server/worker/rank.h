@@ -15,7 +15,7 @@ typedef struct {
 
     double beat_time; /* of the next */
     int untaken;      /* messages since the last that was awaited */
-    bool resting, halted;
+    bool running, resting, halted;
     Turn turn;
     Status failure; /* in a function of the listener that gives no status */
     json_t *go;     /* the last, while its answer is in use */

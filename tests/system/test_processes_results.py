@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from board import read_run, scalars
 from fitd.v1 import job_pb2
 from harness import Server
 from ranks import assert_alike, needs_mpi, on, result, said
@@ -189,6 +190,18 @@ def test_frozen_layers_are_cached_on_each_rank(server):
     events = fit(server, **request, execution=on(2))
     assert "are computed once" in said(events)
     assert_alike(server, events, fit(server, **request, cache_frozen=False, execution=on(1)))
+
+
+def test_tensorboard_gets_the_summaries_of_rank_0(server, tmp_path):
+    board = json.dumps(layer("TensorBoard", histogram_freq=1, update_freq=2, profile_batch=2))
+    runs = []
+    for processes in (1, 2):
+        job_id = final(fit(server, callbacks=[board], execution=on(processes))).id
+        saved = server.client.job(job_id).download_tensorboard(tmp_path / str(processes))
+        runs.append((sorted(read_run(saved / "train")), scalars(saved / "train")["batch_loss"]))
+    assert runs[0][0] == runs[1][0]
+    assert any("histogram" in tag for tag in runs[1][0])
+    np.testing.assert_allclose(runs[0][1], runs[1][1], rtol=1e-5)
 
 
 def test_an_evaluation_is_split_too(server):
