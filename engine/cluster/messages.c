@@ -202,8 +202,8 @@ Status summaries_write(const Summaries *all, const char *path, json_t **json) {
     if (!file) return status_from_errno("cannot make their file");
     json_t *items = json_array();
     for (const Summary *s = all->items; s < all->items + all->count; s++) {
-        items = append(items, json_pack("[oo]", members_to_json(summary_members, s),
-                                        text_to_json(s->tag)));
+        items = append(
+            items, json_pack("[oo]", members_to_json(summary_members, s), text_to_json(s->tag)));
         fwrite(s->bytes, 1, (size_t)s->size, file);
     }
     const bool failed = ferror(file);
@@ -220,9 +220,9 @@ Status summaries_read(const json_t *json, const char *path, Arena *arena, Summar
     const json_t *items = json_object_get(json, "items");
     FILE *file = fopen(path, "re");
     if (!file) return status_from_errno("cannot open the summaries of rank 0");
-    *all = (Summaries){(SummaryFile)message_integer(json, "file"), message_integer(json, "step"),
-                       ARENA_NEW(arena, Summary, json_array_size(items)),
-                       (int)json_array_size(items)};
+    *all =
+        (Summaries){(SummaryFile)message_integer(json, "file"), message_integer(json, "step"),
+                    ARENA_NEW(arena, Summary, json_array_size(items)), (int)json_array_size(items)};
     TRY(allocated(all->items));
     for (Summary *s = all->items; s < all->items + all->count; s++) {
         const json_t *item = json_array_get(items, (size_t)(s - all->items));

@@ -22,7 +22,9 @@ def test_three_ranks_match_keras(start_server):
         seen = []
         callbacks = [
             keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2),
-            keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.extend(model.get_weights())),
+            keras.callbacks.LambdaCallback(
+                on_epoch_end=lambda *_: seen.extend(model.get_weights())
+            ),
         ]
         options = {"batch_size": 5, "epochs": 2, "shuffle": False, "validation_data": (X, Y)}
         history = fit(model, X, Y, callbacks=callbacks, verbose=0, **options, **own).history
