@@ -248,7 +248,7 @@ Status cluster_compile(Cluster *c, Job *job, const char *recipe, const char *pre
         release(claim);
         return status;
     }
-    memcpy(claim->prefix, prefix, strlen(prefix));
+    memcpy(claim->prefix, prefix, strlen(prefix) + 1);
     const TeamOptions options = {
         {c->worker, claim->prefix, c->options.hostfile, ranks, c->options.logger},
         c->options.timeout,

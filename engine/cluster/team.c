@@ -96,7 +96,9 @@ static Status take_checkpoint(Team *team) {
     if (rename(path_of(team, TEAM_PARCEL).text, path_of(team, TEAM_CHECKPOINT).text) != 0)
         return status_from_errno("cannot take the checkpoint of rank 0");
     for (; team->repeated > team->waiting; team->repeated--) json_array_remove(team->history, 0);
-    listener->save(listener->context, team->job);
+    /* The listener takes a checkpoint to follow all that it has heard. */
+    if (team->repeated == json_array_size(team->history))
+        listener->save(listener->context, team->job);
     return OK;
 }
 
@@ -234,7 +236,7 @@ static Status recover(Team *team, Status failure, bool lost) {
                             "mpiexec said",
                             status_message(failure));
     else if (team->restarts == team->options.restarts)
-        status = status_new(STATUS_ABORTED, "%s, after %d restarts (--max-rank-restarts)",
+        status = status_new(STATUS_ABORTED, "%s, and no restart is left (--max-rank-restarts %d)",
                             status_message(failure), team->restarts);
     else
         log_printf(&team->job->listener.logger, LOG_WARNING,

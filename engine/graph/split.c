@@ -51,7 +51,8 @@ double graph_share(const Graph *g) {
 #define APPEND(g, items, count, item)                                                              \
     do {                                                                                           \
         __typeof__(items) place_ = ARENA_PUSH(&(g)->arena, items, count);                          \
-        if (graph_note(g, allocated(place_))) *place_ = (item);                                    \
+        if (place_) *place_ = (item);                                                              \
+        graph_note(g, allocated(place_));                                    \
     } while (0)
 
 Shape split_whole_shape(Graph *g, Shape shape) {

@@ -42,7 +42,7 @@ def step_ms(job: fitd.Job, steps: int) -> list[float]:
 
 def measure(client: fitd.Client, rounds: int, epochs: int) -> None:
     os.environ["KERAS_BACKEND"] = "jax"
-    import keras  # noqa: PLC0415
+    import keras
 
     work = workloads.convnet(keras)
     work.compile()

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 
+import grpc
 import numpy as np
 import pytest
 
@@ -123,7 +124,7 @@ def test_ranks_that_die_too_often_fail_the_job_by_name(start_server):
     signal_rank(server, 2, signal.SIGKILL, spared=[first])
     error = wire.wait(server, job.id).error
     assert error.code == Code.ABORTED.value[0]
-    assert error.message == "rank 2 died of signal 9, after 1 restarts (--max-rank-restarts)"
+    assert error.message == "rank 2 died of signal 9, and no restart is left (--max-rank-restarts 1)"
     assert not processes_of(server)
 
 
@@ -167,15 +168,11 @@ def test_a_paused_job_has_no_ranks_and_goes_on_where_it_was(start_server):
 @needs_mpi
 def test_ranks_are_pinned_and_counted(start_server):
     server = start_server()
-    with fails(Code.RESOURCE_EXHAUSTED, "num_processes=5000", "physical cores"):
+    with pytest.raises(grpc.RpcError, match=r"5000 is more than the server's \d+ physical") as error:
         fit(server, execution=on(5000))
-    if " 1 cores" in server.log:
-        pytest.skip("pinning two ranks takes two cores")
-    try:
-        job = start_endless(server)
-    except wire.grpc.RpcError as error:
-        assert "the server's 1 physical cores" in error.details()
+    if "server's 1 physical" in error.value.details():
         pytest.skip("pinning two ranks takes two physical cores")
+    job = start_endless(server)
     first, second = (os.sched_getaffinity(pid) for pid in ranks_of(server).values())
     assert len(first) == len(second) == 1
     assert first != second
@@ -234,6 +231,7 @@ def test_without_mpi_all_else_works(start_server, tmp_path, monkeypatch):
     assert b"libmpi" not in needed.stdout
     for program in ("fitd", "fitd-weights"):
         shutil.copy(harness.BIN / program, tmp_path)
+    fitctl = harness.BIN / "fitctl"
     monkeypatch.setattr(harness, "BIN", tmp_path)
     server = start_server("--oversubscribe")
     with fails(Code.FAILED_PRECONDITION, "num_processes=2 needs Open MPI"):
@@ -241,3 +239,11 @@ def test_without_mpi_all_else_works(start_server, tmp_path, monkeypatch):
     events = fit(server, data=inline(*blobs(8)), execution={"auto_processes": True})
     assert "chooses 1: the server was installed without Open MPI" in said(events)
     assert result(server, events)
+
+    (tmp_path / "model.json").write_text(wire.IDENTITY)
+    np.savez(tmp_path / "data.npz", x=np.ones((2, 1), "f"), y=np.ones((2, 1), "f"))
+    command = [fitctl, "--server", server.address, "evaluate", "model.json", "data.npz"]
+    for processes, code in (("auto", 0), ("2", 1)):
+        options = ["--loss", "mse", "--num-processes", processes]
+        ran = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, check=False)
+        assert (ran.returncode, b"needs Open MPI" in ran.stderr) == (code, code), ran.stderr
