@@ -52,7 +52,7 @@ double graph_share(const Graph *g) {
     do {                                                                                           \
         __typeof__(items) place_ = ARENA_PUSH(&(g)->arena, items, count);                          \
         if (place_) *place_ = (item);                                                              \
-        graph_note(g, allocated(place_));                                    \
+        graph_note(g, allocated(place_));                                                          \
     } while (0)
 
 Shape split_whole_shape(Graph *g, Shape shape) {

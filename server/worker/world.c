@@ -100,6 +100,9 @@ Status world_open(World *w) {
     w->peers.end = end;
     w->peers.progress = progress;
     w->peers.broadcast = broadcast;
+#ifdef __SANITIZE_ADDRESS__ /* Open MPI would write its own code over ASan's munmap. */
+    setenv("OMPI_MCA_memory", "^patcher", 1);
+#endif
     TRY(CALL(MPI_Init_thread, NULL, NULL, MPI_THREAD_FUNNELED, &(int){0}));
     TRY(CALL(MPI_Comm_set_errhandler, MPI_COMM_WORLD, MPI_ERRORS_RETURN));
     TRY(CALL(MPI_Comm_rank, MPI_COMM_WORLD, &w->peers.rank));

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from harness import BIN
-from wire import download, eventually, final, history, of_kind
+from wire import download, final, history, of_kind
 
 needs_mpi = pytest.mark.skipif(
     not (BIN / "fitd-worker").exists(), reason="fitd was built without Open MPI"
@@ -79,9 +79,5 @@ def ranks_of(server):
     return found
 
 
-def signal_rank(server, rank, number, spared=()):
-    """Waits for such a rank that is not among `spared`, and gives its process id."""
-    eventually(lambda: ranks_of(server).get(rank, 0) not in (0, *spared))
-    pid = ranks_of(server)[rank]
-    os.kill(pid, number)
-    return pid
+def signal_rank(server, rank, number):
+    os.kill(ranks_of(server)[rank], number)

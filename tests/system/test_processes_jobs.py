@@ -120,11 +120,14 @@ def test_callbacks_run_once_even_if_ranks_die_and_the_server_restarts(start_serv
 def test_ranks_that_die_too_often_fail_the_job_by_name(start_server):
     server = start_server("--oversubscribe", "--max-rank-restarts", 1)
     job = start_endless(server, 3)
-    first = signal_rank(server, 2, signal.SIGKILL)
-    signal_rank(server, 2, signal.SIGKILL, spared=[first])
+    signal_rank(server, 2, signal.SIGKILL)
+    eventually(lambda: server.log.count("running on cpu") == 2)
+    signal_rank(server, 2, signal.SIGKILL)
     error = wire.wait(server, job.id).error
     assert error.code == Code.ABORTED.value[0]
-    assert error.message == "rank 2 died of signal 9, and no restart is left (--max-rank-restarts 1)"
+    assert (
+        error.message == "rank 2 died of signal 9, and no restart is left (--max-rank-restarts 1)"
+    )
     assert not processes_of(server)
 
 
@@ -168,7 +171,9 @@ def test_a_paused_job_has_no_ranks_and_goes_on_where_it_was(start_server):
 @needs_mpi
 def test_ranks_are_pinned_and_counted(start_server):
     server = start_server()
-    with pytest.raises(grpc.RpcError, match=r"5000 is more than the server's \d+ physical") as error:
+    with pytest.raises(
+        grpc.RpcError, match=r"5000 is more than the server's \d+ physical"
+    ) as error:
         fit(server, execution=on(5000))
     if "server's 1 physical" in error.value.details():
         pytest.skip("pinning two ranks takes two physical cores")
