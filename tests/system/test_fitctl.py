@@ -409,6 +409,7 @@ def test_every_command_speaks_json(fitctl, client):
             ["images.npy", "--augment=RandomFlip", "-o", "a.png"],
             lambda last: Path(last["saved"]).exists(),
         ),
+        "adapt": (["model.json", "data.npz"], lambda last: last["id"] in fitctl("models")),
         "check": (["model.json"], lambda last: last["outputs"][0]["shape"] == [None, 3]),
         "upload": (["data.npz"], lambda last: client.dataset(last["id"]).rows == last["rows"]),
         "preview": (["data.npz"], lambda last: last["rows"][1]["x"] == [X[1].tolist()]),
