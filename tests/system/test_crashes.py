@@ -141,7 +141,5 @@ def test_nothing_acknowledged_is_lost(start_server, kills):
         assert wire.stored_files(server) == {name for (name,) in database.execute(used)}
     assert not wire.stored_files(server, "incoming")
     resumed = sum("resuming" in e.log.message for seen in users.fits for e in seen)
-    print(
-        f"{len(users.fits)} fits, {resumed} resumes, {users.count} uploads, {len(users.cancelled)} cancels"
-    )
+    print(f"{len(users.fits)} fits, {resumed} resumes, {users.count} uploads")
     assert resumed or kills < 100

@@ -6,6 +6,7 @@ import json
 import math
 import numbers
 import operator
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -89,9 +90,12 @@ def whole_number(name: str, value: Any, least: int = 1, bits: int = 63) -> int:
     return number
 
 
-def request_id(options: Mapping[str, Any]) -> str | None:
+def request_id(options: Mapping[str, Any]) -> str:
+    """Every submit has one, so that it can be repeated."""
     value = options.get("request_id")
-    if value is None or (isinstance(value, str) and value):
+    if value is None:
+        return uuid.uuid4().hex
+    if isinstance(value, str) and value:
         return value
     raise invalid(f"request_id must be a text that is not empty, not {value!r}")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -110,7 +109,7 @@ class Connection:
             self.jobs.CancelJob(job_pb2.CancelJobRequest(job_id=job_id))
 
     def patiently(self, call: Callable[[bool], _T]) -> _T:
-        """Repeats a call while the server is away. Its argument says whether it was tried before."""
+        """Repeats a call while the server is away. Its argument says if it was tried before."""
         patience, again = Patience(self), False
         while True:
             try:
@@ -121,11 +120,12 @@ class Connection:
                 again = True
 
     def submit(self, request: job_pb2.SubmitJobRequest) -> job_pb2.Job:
-        inner = getattr(request, str(request.WhichOneof("job")))
-        inner.request_id = inner.request_id or uuid.uuid4().hex
+        """The request has a `request_id`."""
         if not self._reached:  # Or a wrong address would look like a reply that was lost.
             with self.errors():
-                self.channel.unary_unary("/grpc.health.v1.Health/Check")(b"")
+                check: grpc.UnaryUnaryMultiCallable[bytes, bytes]
+                check = self.channel.unary_unary("/grpc.health.v1.Health/Check")
+                check(b"")
         job: job_pb2.Job = self.patiently(lambda _: self.jobs.SubmitJob(request).job)
         return job
 
