@@ -1,5 +1,6 @@
 /* fitd: puts the server's parts together, waits for a signal, and takes them apart. */
 #include <limits.h>
+#include <openssl/crypto.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -85,6 +86,8 @@ static Status serve(const Flags *flags, const Host *host, ServerLog *log, const 
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN); /* a file size limit then fails one write, as a full disk does */
     allow_descriptors();
+    /* gRPC's threads may outlive `main`, so OpenSSL must not free its state under them. */
+    OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
 
     Status status = OK;
     Devices devices = {0};

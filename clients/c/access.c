@@ -1,5 +1,6 @@
 #include "clients/c/access.h"
 
+#include <openssl/crypto.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -56,9 +57,11 @@ Status access_credentials(const fitd_client_options *options,
     TRY(read_pem(setting(options->tls_client_cert, "FITD_TLS_CLIENT_CERT"), &chain));
     TRY(read_pem(setting(options->tls_client_key, "FITD_TLS_CLIENT_KEY"), &key));
     if (!chain != !key) TRY(INVALID("a client's certificate and its key go together"));
+    tls = tls || roots || chain;
+    /* gRPC's threads may outlive `main`, so OpenSSL must not free its state under them. */
+    if (tls) OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
     grpc_ssl_pem_key_cert_pair pair = {key, chain};
-    *credentials = tls || roots || chain
-                       ? grpc_ssl_credentials_create(roots, chain ? &pair : NULL, NULL, NULL)
+    *credentials = tls ? grpc_ssl_credentials_create(roots, chain ? &pair : NULL, NULL, NULL)
                        : grpc_insecure_credentials_create();
     TRY(allocated(*credentials));
 done:

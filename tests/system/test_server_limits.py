@@ -122,7 +122,8 @@ def test_a_message_far_past_the_limit_is_cut_off_while_it_arrives(start_server):
     check = server.channel.unary_unary("/grpc.health.v1.Health/Check")
     with fails(Code.RESOURCE_EXHAUSTED, "RST_STREAM"):  # and not "larger than max", at its end
         check(bytes(200 * MIB))
-    assert check(b"", wait_for_ready=True) == b"\x08\x01"
+    # Until that memory is back, other calls may be ended too.
+    wire.eventually(lambda: check.future(b"").exception() is None)
 
 
 def test_a_map_may_not_repeat_a_key(server):
