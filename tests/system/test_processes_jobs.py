@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+from functools import partial
 
 import grpc
 import numpy as np
@@ -74,26 +75,29 @@ def start_endless(server, processes=2):
 @needs_mpi
 def test_callbacks_run_once_even_if_ranks_die_and_the_server_restarts(start_server):
     server = start_server("--oversubscribe", *OFTEN)
+    unsaved = start_server("--oversubscribe", "--checkpoint-interval", 86400)
 
-    def run(processes, at_call):
+    def run(server, processes, at_call):
         return converse(server, wire.submit(server, **STEERED, execution=on(processes)).id, at_call)
 
-    def steer_and_kill(call):
+    def steer_and_kill(server, call):
         if (call.progress.epoch, call.hook) == (1, job_pb2.HOOK_EPOCH_END):
             signal_rank(server, 1, signal.SIGKILL)
         return steer(call)
 
-    alone, calm, troubled = run(1, steer), run(2, steer), run(2, steer_and_kill)
-    assert_alike(server, calm, alone)
-    assert "rank 1 died of signal 9, so the job restarts from its checkpoint" in said(troubled)
-    assert "resuming in epoch 2" in said(troubled)
-    assert history(troubled) == history(calm)
-    assert [logs["own"] for logs in history(troubled)] == [7] * 4
-    assert final(troubled).result_model_id == final(calm).result_model_id
-    for kind in ("call", "checkpoint"):
-        models = [[event.model_id for event in of_kind(e, kind)] for e in (troubled, calm)]
-        assert models[0] == models[1]
-    assert wire.states(troubled) == ["QUEUED", "RUNNING", "SUCCEEDED"]
+    calm = run(server, 2, steer)
+    assert_alike(server, calm, run(server, 1, steer))
+    assert [logs["own"] for logs in history(calm)] == [7] * 4
+    for place, origin in ((server, "checkpoint"), (unsaved, "start")):
+        troubled = run(place, 2, partial(steer_and_kill, place))
+        assert f"rank 1 died of signal 9, so the job restarts from its {origin}" in said(troubled)
+        assert ("resuming in epoch" in said(troubled)) == (origin == "checkpoint")
+        assert history(troubled) == history(calm)
+        assert final(troubled).result_model_id == final(calm).result_model_id
+        for kind in ("call", "checkpoint"):
+            models = [[event.model_id for event in of_kind(e, kind)] for e in (troubled, calm)]
+            assert models[0] == models[1]
+        assert wire.states(troubled) == ["QUEUED", "RUNNING", "SUCCEEDED"]
     saved = variables(server, of_kind(calm, "checkpoint")[0].model_id)
     assert saved["optimizer/vars/0"] == 3
 

@@ -136,6 +136,10 @@ CASES = {
             layer("R2Score"),
         ),
     ),
+    "augmentation": {
+        **case([6, 6, 3], [layer("Flatten"), HEAD], normal(6, 6, 3)),
+        "augment": ["RandomFlip", json.dumps(layer("RandomRotation", factor=0.2))],
+    },
     "buckets": case(
         [4],
         [layer("Dense", units=600, activation="tanh")] * 2 + [HEAD],
@@ -215,6 +219,13 @@ def test_an_evaluation_is_split_too(server):
         return logs(final([response.event for response in server.jobs.Evaluate(request)]))
 
     assert evaluate(2) == pytest.approx(evaluate(1), rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["MixUp", "CutMix"])
+def test_mixing_images_is_refused_by_name(server, kind):
+    request = CASES["augmentation"] | {"augment": [json.dumps(layer(kind, name="mixer"))]}
+    with fails(Code.UNIMPLEMENTED, '"mixer" works across the rows'):
+        fit(server, **request, execution=on(2))
 
 
 def test_a_bad_label_on_another_rank_is_named(server):
