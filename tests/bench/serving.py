@@ -21,7 +21,7 @@ import numpy as np
 
 import workloads
 from fitd._arrays import array_of, tensor_of
-from fitd.v1 import predict_pb2, predict_pb2_grpc
+from fitd.v1 import predict_pb2, predict_pb2_grpc, tensor_pb2
 from harness import BIN, Server
 
 CLIENTS, ROUNDS, PEER_THREADS = 32, 3, (1, 2, 8)
@@ -29,7 +29,7 @@ LATENCY_TARGET, THROUGHPUT_TARGET = 1.5, 3.0
 
 
 def run_clients(*arguments: object) -> Any:
-    command = [BIN.parent / "bench/bench_serving_load", *map(str, arguments)]
+    command = [str(word) for word in (BIN.parent / "bench/bench_serving_load", *arguments)]
     return np.loadtxt(subprocess.check_output(command, text=True).splitlines(), ndmin=2)
 
 
@@ -44,7 +44,7 @@ def python_server(model: Any, threads: int) -> Iterator[str]:
 
     def predict(request: predict_pb2.PredictRequest, _: Any) -> predict_pb2.PredictResponse:
         y = np.asarray(forward(weights, array_of(request.data.tensors.x[0])))
-        tensor = {"dtype": "DATA_TYPE_FLOAT32", "shape": y.shape, "data": y.tobytes()}
+        tensor = tensor_pb2.Tensor(dtype="DATA_TYPE_FLOAT32", shape=y.shape, data=y.tobytes())
         return predict_pb2.PredictResponse(outputs=[tensor])
 
     handler: Any = grpc.unary_unary_rpc_method_handler(
@@ -65,9 +65,9 @@ def python_server(model: Any, threads: int) -> Iterator[str]:
 
 
 def check_agreement(server: Server, peer: grpc.Channel, x: Any) -> None:
-    request = predict_pb2.PredictRequest(
-        model={"published": "mlp"}, data={"tensors": {"x": [tensor_of("", x)]}}
-    )
+    request = predict_pb2.PredictRequest()
+    request.model.published = "mlp"
+    request.data.tensors.x.append(tensor_of("", x))
     stubs = server.predictions, predict_pb2_grpc.PredictionServiceStub(peer)
     ours, theirs = (array_of(stub.Predict(request).outputs[0]) for stub in stubs)
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)

@@ -148,7 +148,7 @@ def test_a_swap_fails_no_request(server, client):
                 reply = server.predictions.Predict(request({"published": "swapped"}, x))
                 assert (to_array(reply.outputs[0]) == reply.model_version).all()
                 seen.add(reply.model_version)
-        except BaseException as error:  # noqa: BLE001
+        except BaseException as error:
             failures.append(error)
 
     threads = [threading.Thread(target=ask, args=(rows,)) for rows in (1, 3, 40)]

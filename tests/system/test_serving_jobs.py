@@ -101,7 +101,7 @@ def test_the_example_of_the_manual(server, client, tmp_path, monkeypatch):
     names = {"job": times(client, 2), "x": column(1, 2)}
     times(client, 3).download("better.keras")
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(example, names)  # noqa: S102
+        exec(example, names)
         assert names.pop("y").tolist() == [[2], [4]]
     names["client"].close()
     names["remote"].close()

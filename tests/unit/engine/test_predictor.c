@@ -27,6 +27,7 @@ typedef struct {
     Predictor *predictor;
     HostTensor inputs[QUERIES];
     Query queries[QUERIES];
+    struct Queries waiting, ended;
 } Fixture;
 
 static const KernelImpl *recurrent;
@@ -97,16 +98,17 @@ static void load(Fixture *f, const char *json) {
 
 /* Asks for each row in a query of its own, all at once, and counts the batches that succeed. */
 static int ask(Fixture *f, int32_t (*rows)[2], int count) {
-    struct Queries waiting = TAILQ_HEAD_INITIALIZER(waiting), ended = TAILQ_HEAD_INITIALIZER(ended);
+    TAILQ_INIT(&f->waiting);
+    TAILQ_INIT(&f->ended);
     clear_queries(f);
     for (int i = 0; i < count; i++) {
         f->inputs[i] = (HostTensor){"", DTYPE_I32, SHAPE(1, 2), rows[i]};
         f->queries[i].data = (Dataset){.rows = 1, .x = {&f->inputs[i], 1}};
-        TAILQ_INSERT_TAIL(&waiting, &f->queries[i], link);
+        TAILQ_INSERT_TAIL(&f->waiting, &f->queries[i], link);
     }
     int batches = 0;
-    for (int64_t done; !TAILQ_EMPTY(&waiting); batches += done > 0)
-        predictor_step(f->predictor, 1, &waiting, &ended, &done);
+    for (int64_t done; !TAILQ_EMPTY(&f->waiting); batches += done > 0)
+        predictor_step(f->predictor, 1, &f->waiting, &f->ended, &done);
     return batches;
 }
 
