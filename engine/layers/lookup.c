@@ -62,6 +62,10 @@ static Value *count(Graph *g, Value *codes, int64_t depth) {
 static Value *lookup(Call *c) {
     Graph *g = c->g;
     const Lookup *l = c->lookup;
+    if (!c->path) {
+        config_problem(c->config, "", "a lookup belongs in the model, and not in `augment`");
+        return NULL;
+    }
     Value *codes = l ? take_codes(c, l) : NULL;
     if (l && !l->vocabulary.count && !json_is_string(config_take(c->config, "vocabulary"))) {
         config_problem(c->config, "vocabulary", "is missing: give one, or " ADAPT_ADVICE);

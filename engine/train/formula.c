@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "engine/keras/forward.h"
+#include "engine/train/augment.h"
 #include "engine/train/score.h"
 
 enum { MAX_FORMULA_NODES = 2000 };
@@ -33,7 +34,10 @@ static Value *formula_apply(Score *s, Model *formula) {
     inner.cuts.given = true;
     inner.faults = outer->faults;
     inner.fault_count = outer->fault_count;
-    const Tensor inputs[] = {{.value = graph_cast(s->g, s->target, DTYPE_F32)},
+    Value *target = augment_mix(outer, s->target);
+    if (outer->mix_count && s->prediction.value && score_target_kind(s) == TARGET_SPARSE)
+        config_problem(s->config, "fn", "needs one-hot labels to go with MixUp or CutMix");
+    const Tensor inputs[] = {{.value = graph_cast(s->g, target, DTYPE_F32)},
                              {.value = s->prediction.value}};
     const Tensor *output = model_forward(formula, &inner, inputs, false);
     outer->faults = inner.faults;

@@ -135,6 +135,7 @@ def test_the_log_says_that_mixing_in_a_model_leaves_the_labels(client):
         ([layer("RandomErasing", fill_value=[1, 2])], "one for each of 3 channels"),
         ([layer("Equalization", bins=10**6)], "from 1 to 8192"),
         ([layer("Pipeline", layers=[layer("Dense", units=1)])], "belongs in the model"),
+        ([layer("IntegerLookup", vocabulary=[1, 2])], "a lookup belongs in the model"),
     ],
 )
 def test_bad_layers_are_refused(client, layers, message):

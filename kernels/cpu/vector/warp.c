@@ -21,24 +21,34 @@ typedef struct {
     float fill;
 } Source;
 
-INLINE void find_taps(Taps *t, const Source *source, const float *map, int32_t left, int32_t row,
+/* Sets one pixel's taps, and gives the furthest. */
+INLINE int32_t set_taps(Taps *restrict t, const Source *restrict s, int i, float x, float y,
+                        bool bilinear) {
+    int32_t furthest = 0;
+    float taken = 0;
+    FOR_UNROLLED (k, 4) {
+        if (k && !bilinear) break;
+        const ImageTap a = image_tap(s->across, x, bilinear, (int)k % 2);
+        const ImageTap b = image_tap(s->down, y, bilinear, (int)k / 2);
+        const int32_t offset = b.pixel * s->row_elements + a.pixel * s->channels;
+        t->offsets[k][i] = offset;
+        taken += t->shares[k][i] = a.share * b.share;
+        furthest = offset > furthest ? offset : furthest;
+    }
+    t->filled[i] = (1 - taken) * s->fill;
+    return furthest;
+}
+
+INLINE void find_taps(Taps *t, const Source *s, const float *map, int32_t left, int32_t row,
                       int count, bool bilinear) {
-    const Source s = *source;
     const float m[] = {map[0], map[1], map[2], map[3], map[4], map[5]};
     int32_t furthest = 0;
+#pragma omp simd reduction(max : furthest)
     for (int i = 0; i < count; i++) {
         const float x = image_place(m, (float)(left + i), (float)row);
         const float y = image_place(m + 3, (float)(left + i), (float)row);
-        float taken = 0;
-        FOR_UNROLLED (k, bilinear ? 4 : 1) {
-            const ImageTap a = image_tap(s.across, x, bilinear, (int)k % 2);
-            const ImageTap b = image_tap(s.down, y, bilinear, (int)k / 2);
-            const int32_t offset = b.pixel * s.row_elements + a.pixel * s.channels;
-            t->offsets[k][i] = offset;
-            taken += t->shares[k][i] = a.share * b.share;
-            furthest = offset > furthest ? offset : furthest;
-        }
-        t->filled[i] = (1 - taken) * s.fill;
+        const int32_t offset = set_taps(t, s, i, x, y, bilinear);
+        furthest = offset > furthest ? offset : furthest;
     }
     t->furthest = furthest;
 }
