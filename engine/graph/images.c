@@ -1,5 +1,6 @@
 #include "engine/graph/images.h"
 
+#include "common/checked.h"
 #include "engine/graph/node.h"
 
 /* The first two inputs of an op on images. */
@@ -115,10 +116,22 @@ Value *image_with_levels(Graph *g, Value *x, Value *levels) {
     return reader ? look_up(g, stored_by(reader), value_shape(x), levels) : levels;
 }
 
+/* A pixel's few channels would fill no vector, so runs of pixels are folded onto each other first.
+ * A run that fits a tile keeps the reading in order. */
+static Value *reduce_pixels(Graph *g, ReduceKind kind, Value *x) {
+    enum { RUN_ELEMENTS = 512 };
+    if (!x) return NULL;
+    const Shape shape = value_shape(x);
+    const int64_t pixels = shape.dims[1] * shape.dims[2];
+    int64_t run = max_i64(RUN_ELEMENTS / shape.dims[3], 1);
+    while (pixels % run) run--;
+    x = graph_reshape(g, x, SHAPE(shape.dims[0], pixels / run, run, shape.dims[3]));
+    return graph_reduce(g, kind, graph_reduce(g, kind, x, 1 << 1, true), 1 << 2, true);
+}
+
 Value *image_reduce(Graph *g, ReduceKind kind, Value *x) {
     const Node *reader = byte_reader(x);
-    /* Whole rows go first, since a pixel's few channels would fill no vector. */
-    if (!reader) return graph_reduce(g, kind, graph_reduce(g, kind, x, 1 << 1, true), 1 << 2, true);
+    if (!reader) return reduce_pixels(g, kind, x);
     Value *counts = histogram(g, stored_by(reader), value_shape(x), BYTE_LEVELS, NULL);
     Value *levels = image_levels(g, x);
     Value *absent = graph_scalar(g, kind == REDUCE_MIN ? INFINITY : -INFINITY);

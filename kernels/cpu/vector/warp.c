@@ -3,7 +3,7 @@
  * many pixels would take three times as many loads. */
 #include "kernels/cpu/vector/table.h"
 
-enum { STRETCH = 256, QUAD = 4 };
+enum { STRETCH = 256, QUAD = 4, MOST_PREFETCHED = 1 << 18 };
 
 typedef float Quad __attribute__((vector_size(QUAD * 4)));
 
@@ -90,6 +90,13 @@ INLINE void blend(float *y, const Taps *t, const Source *s, const void *image, i
     }
 }
 
+/* A turned image is not read in order, so the next is fetched meanwhile, a part with each row. */
+INLINE void prefetch(const char *image, int64_t bytes, Part part) {
+    const Range range = part_range(part, bytes);
+    for (int64_t at = range.begin; bytes <= MOST_PREFETCHED && at < range.end; at += CACHE_LINE)
+        __builtin_prefetch(image + at, 0, 2);
+}
+
 INLINE void warp_rows(const Call *call, Part part, bool bilinear) {
     const OpSpec *spec = &call->kernel->spec;
     const WarpAttributes *with = spec->attributes;
@@ -102,11 +109,15 @@ INLINE void warp_rows(const Call *call, Part part, bool bilinear) {
                       with->edge == EDGE_CONSTANT ? with->fill : 0};
     const int64_t image_bytes = s.elements * dtype_size(spec->inputs->dtype);
     const Range rows = part_range(part, dims[0] * dims[1]);
+    const char *table = call->inputs[0];
+    const int32_t *stored = call->inputs[1];
     Taps taps;
     for (int64_t row = rows.begin; row < rows.end; row++) {
         const int64_t n = row / dims[1];
-        const char *image =
-            (const char *)call->inputs[0] + ((const int32_t *)call->inputs[1])[n] * image_bytes;
+        const char *image = table + stored[n] * image_bytes;
+        if (n + 1 < dims[0])
+            prefetch(table + stored[n + 1] * image_bytes, image_bytes,
+                     (Part){(int)(row % dims[1]), (int)dims[1]});
         for (int64_t left = 0; left < dims[2]; left += STRETCH) {
             const int count = (int)min_i64(STRETCH, dims[2] - left);
             float *y = (float *)call->outputs[0] + (row * dims[2] + left) * dims[3];
