@@ -44,7 +44,9 @@ def python_server(model: Any, threads: int) -> Iterator[str]:
 
     def predict(request: predict_pb2.PredictRequest, _: Any) -> predict_pb2.PredictResponse:
         y = np.asarray(forward(weights, array_of(request.data.tensors.x[0])))
-        tensor = tensor_pb2.Tensor(dtype="DATA_TYPE_FLOAT32", shape=y.shape, data=y.tobytes())
+        tensor = tensor_pb2.Tensor(
+            dtype=tensor_pb2.DATA_TYPE_FLOAT32, shape=y.shape, data=y.tobytes()
+        )
         return predict_pb2.PredictResponse(outputs=[tensor])
 
     handler: Any = grpc.unary_unary_rpc_method_handler(
