@@ -41,8 +41,9 @@ static Status count_row(Survey *s, const RowTokens *tokens, Census *census) {
             (l->oov.data && bytes_equal(token, l->oov)))
             continue;
         const int place = vocabulary_add(&census->seen, token, &s->arena);
-        if (place < 0 ||
-            (place == census->count && !ARENA_PUSH(&s->arena, census->tallies, census->count)))
+        const bool is_new = place == census->count;
+        const Tally *added = is_new ? ARENA_PUSH(&s->arena, census->tallies, census->count) : NULL;
+        if (place < 0 || (is_new && !added))
             return status_new(
                 STATUS_RESOURCE_EXHAUSTED,
                 "counting over %d different tokens takes more than the limit of %" PRId64

@@ -79,7 +79,7 @@ static Shape tap_shape(const Survey *s, const Tap *tap) {
 
 static unsigned read_axes(Config *c, int rank) {
     json_t *given = config_take(c, "axis");
-    if (!given) return config_is_null(c, "axis") ? 0 : 1U << (rank - 1);
+    if (!given) return config_is_null(c, "axis") ? 0 : (1U << rank) >> 1;
     unsigned axes = 0;
     for (size_t i = 0; i < (json_is_array(given) ? json_array_size(given) : 1); i++) {
         const json_t *item = json_is_array(given) ? json_array_get(given, i) : given;
@@ -87,6 +87,20 @@ static unsigned read_axes(Config *c, int rank) {
         axes |= axis >= -rank && axis < rank ? 1U << (axis + rank) % rank : 1;
     }
     return axes;
+}
+
+/* Where an element of a row is among the statistics, which have only `axes`. */
+static int64_t kept_place(Shape shape, unsigned axes, int64_t place) {
+    int64_t kept = 0, stride = 1;
+    for (int i = MAX_RANK - 1; i > 0; i--) {
+        const int64_t size = max_i64(shape.dims[i], 1); /* which is 0 past the rank */
+        if (axes >> i & 1) {
+            kept += place % size * stride;
+            stride *= size;
+        }
+        place /= size;
+    }
+    return kept;
 }
 
 /* Nested lists of that shape, from `axis` on. */
@@ -108,11 +122,11 @@ static json_t *moments_to_json(const Moments **next, Shape shape, int axis, bool
 Status adapt_normalization(Survey *s) {
     enum { MAX_STATISTICS = 1 << 20 };
     Status status = OK;
-    const Shape shape = tap_shape(s, s->taps);
+    Shape shape = tap_shape(s, s->taps);
     for (int i = 0; i < s->tap_count; i++)
-        if (shape.rank == 0 || !shape_equal(shape, tap_shape(s, &s->taps[i])))
-            return INVALID(
-                "its input is reshaped, or differs from call to call; adapt it in Keras");
+        if (!shape_equal(shape, tap_shape(s, &s->taps[i]))) shape.rank = 0;
+    if (shape.rank < 1 || shape.rank > MAX_RANK)
+        return INVALID("its input is reshaped, or differs from call to call; adapt it in Keras");
     const unsigned axes = read_axes(s->config, shape.rank);
     if (axes & 1)
         return INVALID("axis: must be null, or axes of the input %s other than the batch's",
@@ -128,11 +142,7 @@ Status adapt_normalization(Survey *s) {
                    ARENA_NEW(&s->arena, int64_t, width)};
     if (!a.kept || !a.places) return status_out_of_memory();
     for (int64_t place = 0; place < width; place++)
-        for (int64_t i = shape.rank - 1, rest = place, stride = 1; i > 0; rest /= shape.dims[i--]) {
-            if (!(axes >> i & 1)) continue;
-            a.places[place] += rest % shape.dims[i] * stride;
-            stride *= shape.dims[i];
-        }
+        a.places[place] = kept_place(shape, axes, place);
     TRY(visit_all(s, add_value, &a));
     for (int variance = 0; variance < 2; variance++)
         config_set(s->config, variance ? "variance" : "mean",
