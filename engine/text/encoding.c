@@ -208,13 +208,14 @@ static Status fill_piece(Encoding *e, const Work *work, const atomic_bool *inter
     Status status = OK;
     const int64_t width = row_bytes(work), first = e->row, offset = work->offset + first * width;
     const int64_t rows = min_i64(e->rows - first, max_i64(PIECE_BYTES / width, 1));
-    char *piece = e->scratch ? calloc((size_t)rows, (size_t)width) : e->block + offset;
+    char *own = e->scratch ? calloc((size_t)rows, (size_t)width) : NULL;
+    char *piece = e->scratch ? own : e->block + offset;
     TRY(allocated(piece));
     do TRY(fill_row(e, work, piece + (e->row - first) * width));
     while (++e->row < first + rows && !(interrupt && atomic_load(interrupt)));
     if (e->scratch) TRY(write_piece(e, piece, (e->row - first) * width, offset));
 done:
-    if (e->scratch) free(piece);
+    free(own);
     return status;
 }
 
