@@ -45,3 +45,11 @@ foreach(directory common api kernels engine server clients tests)
     add_subdirectory(${directory})
   endif()
 endforeach()
+
+# What a package holds. Some of it needs Open MPI or a CUDA toolkit.
+add_custom_target(programs)
+foreach(target fitd fitctl fitd-worker fitd_cuda)
+  if(TARGET ${target})
+    add_dependencies(programs ${target})
+  endif()
+endforeach()

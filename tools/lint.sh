@@ -3,7 +3,7 @@
 
 # Sorts the files that git does not ignore into an array for each language.
 find_sources() {
-    c_files=() proto_files=() python_files=() shell_files=()
+    c_files=() go_files=() proto_files=() python_files=() shell_files=()
     local file
     for file in "$@"; do
         [[ -e $file ]] || fail "there is no $file"
@@ -12,6 +12,7 @@ find_sources() {
         [[ -f $file ]] || continue
         case $file in
         *.c | *.h | *.cc | *.cpp | *.hpp | *.cu | *.cuh) c_files+=("$file") ;;
+        *.go) go_files+=("$file") ;;
         *.proto) proto_files+=("$file") ;;
         *.py) python_files+=("$file") ;;
         *.sh | run | */run) shell_files+=("$file") ;;
@@ -24,6 +25,12 @@ find_sources() {
 lint_clang_tidy() {
     run_build all >/dev/null || run_build all || return # Some headers are generated.
     python tools/clang_tidy.py build "${c_files[@]}"
+}
+
+# The example's test runs `go vet`, which needs the stubs.
+lint_go() {
+    command -v gofmt >/dev/null || { echo "  passed over: Go is not installed" && return; }
+    ! gofmt -d "${go_files[@]}" | grep .
 }
 
 # Tests need no annotations. Their harness and the benchmarks have them.
@@ -52,6 +59,9 @@ run_lint() {
     check clang-format ${#c_files[@]} clang-format --dry-run --Werror "${c_files[@]}"
     check buf-lint ${#proto_files[@]} buf lint api
     check buf-format ${#proto_files[@]} buf format --diff --exit-code api
+    check buf-breaking ${#proto_files[@]} buf breaking api --against api/baseline.binpb
+    check api-reference ${#proto_files[@]} python tools/api_reference.py docs/api-reference.md --check
+    check gofmt ${#go_files[@]} lint_go
     check shellcheck ${#shell_files[@]} shellcheck --external-sources "${shell_files[@]}"
     check ruff-check ${#python_files[@]} ruff check --quiet "${python_files[@]}"
     check ruff-format ${#python_files[@]} ruff format --quiet --diff "${python_files[@]}"
@@ -64,7 +74,10 @@ run_format() {
     use_python tests/requirements.txt
     find_sources "$@"
     ((${#c_files[@]} == 0)) || clang-format -i "${c_files[@]}"
-    ((${#proto_files[@]} == 0)) || buf format --write api
+    if ((${#proto_files[@]})); then
+        buf format --write api
+        python tools/api_reference.py docs/api-reference.md
+    fi
     if ((${#python_files[@]})); then
         ruff check --quiet --select I --fix "${python_files[@]}"
         ruff format --quiet "${python_files[@]}"

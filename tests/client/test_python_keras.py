@@ -213,3 +213,34 @@ def test_a_published_model_predicts_what_keras_does(client):
     for count in (1, 37, 3):
         for ours, theirs in zip(client.predict("from-keras", x[:count]), wanted, strict=True):
             assert_close(ours, theirs[:count])
+
+
+@pytest.mark.full
+@pytest.mark.timeout(900)
+def test_a_program_that_trains_a_head_on_resnet50_from_an_endless_dataset(client):
+    import tensorflow as tf
+
+    random = np.random.default_rng(0)
+    labels = np.arange(24) % 3
+    images = random.integers(0, 80, (24, 64, 64, 3), np.uint8)
+    images[np.arange(24), :, :, labels] += 170  # Each class has a colour.
+    dataset = tf.data.Dataset.from_tensor_slices((images, labels)).repeat().batch(8)
+
+    def make():
+        keras.utils.set_random_seed(1)
+        backbone = keras.applications.ResNet50(weights=None, include_top=False, pooling="avg")
+        backbone.trainable = False
+        inputs = keras.Input((64, 64, 3), dtype="uint8")
+        x = keras.applications.resnet50.preprocess_input(keras.ops.cast(inputs, "float32"))
+        model = keras.Model(inputs, keras.layers.Dense(3)(backbone(x)))
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.SGD(1e-6), loss, metrics=["accuracy"])
+        return model
+
+    model, expected = make(), make()
+    history = client.fit(model, dataset, epochs=3, steps_per_epoch=3).history
+    in_keras = expected.fit(dataset, epochs=3, steps_per_epoch=3).history
+    np.testing.assert_allclose(history["loss"], in_keras["loss"], rtol=1e-4)
+    assert history["loss"][-1] < history["loss"][0]
+    for ours, theirs in zip(model.trainable_weights, expected.trainable_weights, strict=True):
+        assert np.linalg.norm(ours - theirs) <= 1e-4 * np.linalg.norm(theirs) + 1e-6

@@ -9,6 +9,7 @@ from fitd._dataset import Dataset, Skipped
 from fitd._job import Event, History, Job
 from fitd._model import Problem
 from fitd._rpc import Error
+from fitd._serve import LocalServer, serve
 from fitd._server import LogLine, ServerStatus
 from fitd._serving import ModelVersion, PublishedModel, TensorSpec
 
@@ -19,6 +20,7 @@ __all__ = [
     "Event",
     "History",
     "Job",
+    "LocalServer",
     "LogLine",
     "ModelVersion",
     "Problem",
@@ -27,5 +29,6 @@ __all__ = [
     "Skipped",
     "TensorSpec",
     "connect",
+    "serve",
 ]
 __version__ = "0.1.0"

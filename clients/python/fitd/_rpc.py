@@ -63,6 +63,7 @@ class Connection:
         self.address = address
         self.reconnect_timeout = reconnect_timeout
         self._reached = False  # An address that has never answered is not waited for.
+        self.keeps: object = None  # What must live for as long as this is in use.
         self._closed = False
         loopback = address.startswith(("127.", "localhost:", "[::1]"))
         options = {

@@ -1,0 +1,28 @@
+"""Runs the examples of a how-to page, as a reader would in a checkout."""
+
+import os
+import re
+import subprocess
+import sys
+
+from harness import BIN, ROOT
+
+
+def run_page(name, directory, address, replace=("", "")):
+    """Each Python or shell block is a program of its own. Gives all that they printed."""
+    page = (ROOT / "docs/how-to" / name).read_text().replace(*replace)
+    blocks = re.findall(r"^```(python|sh)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    assert blocks
+    for linked in ("clients", "build"):
+        (directory / linked).symlink_to(ROOT / linked)
+    env = os.environ | {
+        "FITD_SERVER": address,
+        "FITD_DEVICE": "cpu",
+        "PATH": f"{BIN}:{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT / "clients/python"),
+    }
+    programs = {"python": [sys.executable, "-c"], "sh": ["bash", "-ec"]}
+    return "".join(
+        subprocess.check_output([*programs[language], code], cwd=directory, env=env, text=True)
+        for language, code in blocks
+    )
