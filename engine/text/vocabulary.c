@@ -37,7 +37,7 @@ static bool grow(Vocabulary *v, Arena *arena) {
     if (!old.slots && getrandom(v->key, sizeof v->key, 0) < 0) v->key[0] = (uintptr_t)slots;
     v->slots = slots;
     v->slot_count = count;
-    for (uint32_t i = 0; i < old.slot_count; i++) {
+    for (uint32_t i = 0; old.slots && i < old.slot_count; i++) {
         const Slot slot = old.slots[i];
         if (slot.place) *find_slot(v, v->tokens[slot.place - 1], slot.hash) = slot;
     }
