@@ -80,7 +80,7 @@ def engine_ms(client: fitd.Client, data: fitd.Dataset, side: int, **options: Any
     options |= {"optimizer": keras.optimizers.SGD(0.0), "loss": "mae", "steps_per_execution": STEPS}
     job = client.submit(model, data, None, BATCH_SIZE, EPOCHS, verbose=0, **options)
     job.wait()
-    seconds = [event.seconds for event in job.events() if event.kind == "epoch"]
+    seconds = [event.seconds or 0.0 for event in job.events() if event.kind == "epoch"]
     return float(1e3 * statistics.median(seconds[1:]) / STEPS)
 
 
@@ -95,7 +95,7 @@ def main() -> None:
     chain = [L.RandomFlip("horizontal"), L.RandomRotation(0.1), L.RandomZoom(0.2)]
     chain += [L.RandomContrast(0.2), L.RandomBrightness(0.2)]
     equalizing, chained = (partial(f, images, out) for f in (opencv_equalization, opencv_chain))
-    cases = [
+    cases: list[tuple[str, list[Any], bool, str, Callable[[], object], str]] = [
         ("Solarization", [solarization], False, "Keras on JAX", jitted(solarization, images), "3x"),
         ("Equalization", [L.Equalization()], False, "OpenCV", equalizing, "1.5x"),
         ("chain, composed", chain, True, "OpenCV", chained, "2x"),
@@ -114,9 +114,8 @@ def main() -> None:
                 theirs.append(median_ms(work))
             call = median_ms(partial(client.augment, layers, images, compose_geometry=compose), 5)
             own, other = statistics.median(ours), statistics.median(theirs)
-            print(
-                f"{name:16}{own:8.2f}{other:8.2f}  {peer:12}{other / own:6.1f}x{target:>8}{call:14.1f}"
-            )
+            times = f"{name:16}{own:8.2f}{other:8.2f}  {peer:12}"
+            print(f"{times}{other / own:6.1f}x{target:>8}{call:14.1f}")
 
 
 if __name__ == "__main__":

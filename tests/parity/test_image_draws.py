@@ -31,7 +31,7 @@ def assert_same_images(ours, theirs, what):
 
 
 LAYERS = {
-    "flip": lambda: L.RandomFlip(),
+    "flip": L.RandomFlip,
     "rotation": lambda: L.RandomRotation(0.2),
     "zoom": lambda: L.RandomZoom(0.4),
     "zoom both ways": lambda: L.RandomZoom((0.1, 0.5), 0.3),
@@ -50,7 +50,7 @@ LAYERS = {
     "solarization": lambda: L.Solarization(0.3, 0.9),
     "sharpness": lambda: L.RandomSharpness(0.9),
     "blur": lambda: L.RandomGaussianBlur(0.8, sigma=(0.7, 0.7)),
-    "erasing": lambda: L.RandomErasing(),
+    "erasing": L.RandomErasing,
 }
 
 
