@@ -12,6 +12,7 @@ import pytest
 
 import fitd
 import wire
+from board import read_run
 from harness import BIN
 from ranks import assert_alike, needs_mpi, on
 from wire import layer, sequential
@@ -74,6 +75,19 @@ def test_profiled_steps_run_outside_the_graph_and_change_no_bit(start_gpu_server
     names = [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
     assert [name for name in names if name.startswith("step")] == ["step 3", "step 4", "step 5"]
     assert names.count("conv") == 3
+
+
+def test_sample_images_on_a_gpu_are_those_of_the_cpu(start_gpu_server, server, tmp_path):
+    x, y = data(2048, 6, 6, 2)
+    options = {"batch_size": 8, "epochs": 2, "steps_per_epoch": 2, "callbacks": ["TensorBoard"]}
+    shown = []
+    for each in (server, start_gpu_server(), start_gpu_server(memory=x.nbytes)):
+        job = train(each, CONVOLUTIONAL, x, y, augment=["RandomFlip"], **options)
+        points = read_run(job.download_tensorboard(tmp_path / job.id) / "train")["augmented"]
+        shown.append([images.tolist() for _, _, images in points])
+    assert "streams from the host" in each.log
+    assert len(shown[0]) == 2
+    assert shown[0] == shown[1] == shown[2]
 
 
 def run(program, *arguments, **env):
