@@ -43,8 +43,9 @@ def compare(rows: int) -> str:
     picks = np.random.default_rng(0).integers(0, len(DEFINITIONS), (rows, 10))
     x = np.array([[" ".join(DEFINITIONS[i] for i in row)] for row in picks], object)
     ours, theirs, outputs = make_model(), make_model(), []
-    keras_adapt = seconds(lambda: theirs.layers[1].adapt(x))
-    keras_run = seconds(lambda: outputs.append(theirs.predict(x, 1024, verbose=0)))
+    tensor = keras.ops.convert_to_tensor(x, "string")
+    keras_adapt = seconds(lambda: theirs.layers[1].adapt(tensor))
+    keras_run = seconds(lambda: outputs.append(theirs.predict(tensor, 1024, verbose=0)))
     with tempfile.TemporaryDirectory() as directory, Server(Path(directory)) as server:
         client, stored = server.client, []
         client.datasets()
