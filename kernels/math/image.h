@@ -54,7 +54,7 @@ MATH_INLINE ImageTap image_tap(ImageAxis axis, float place, int bilinear, int ta
     const float mirrored = axis.mirror - wrapped;
     const float share = tap ? past : 1 - past;
     const ImageTap result = {image_bin(mirrored < wrapped ? mirrored : wrapped, axis.last),
-                             (pixel >= axis.least) & (pixel <= axis.most) ? share : 0.0f};
+                             ((pixel >= axis.least) & (pixel <= axis.most)) ? share : 0.0f};
     return result;
 }
 
