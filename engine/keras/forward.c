@@ -286,7 +286,6 @@ static Tensors call_layer(Call *c, const Layer *layer) {
     graph_set_scope(c->g, layer->name);
     if (!layer->is_operation) take_constants(c);
     layer_lower(c, layer->layer_class);
-    if (c->lowering->mixes_rows) graph_keep_whole(c->g);
     c->config = NULL;
     return (Tensors){c->outputs, c->output_count};
 }
@@ -402,6 +401,7 @@ static Tensors run_node(Model *model, Lowering *lowering, const Node *node, Tens
     Tensors outputs = layer->network ? call_network(model, &c, node)
                                      : call_across_cuts(&c, layer, tensors, node->source_count);
     mark_rowless(lowering, node, tensors, outputs, mixed_before);
+    if (lowering->mixes_rows) graph_keep_whole(c.g);
     for (int i = 0; i < c.argument_count; i++)
         if (!c.arguments_taken[i] && !json_is_null(c.arguments[i].json))
             problems_add(lowering->problems, layer->name, c.arguments[i].name ?: "args",
@@ -480,6 +480,7 @@ Tensor *model_forward(Model *model, Lowering *lowering, const Tensor *inputs, bo
     for (int i = 0; complete && i < network->output_count; i++) complete = outputs[i].value;
     for (int i = 0; complete && i < network->output_count; i++)
         lowering->mixes_rows |= outputs[i].rowless;
+    if (lowering->mixes_rows) graph_keep_whole(lowering->g);
     if (complete && model->file) check_surplus(model, lowering);
     if (complete && network->open_input && model->open_input_shape.rank == 0) {
         model->open_input_shape = value_shape(inputs->value);
