@@ -11,7 +11,7 @@ import numpy as np
 from fitd._arrays import Array, array_of, empty_array
 from fitd._progress import Progress
 from fitd._rpc import Connection, invalid
-from fitd.v1 import predict_pb2, tensor_pb2
+from fitd.v1 import augment_pb2, predict_pb2, tensor_pb2
 
 
 @dataclass
@@ -74,7 +74,7 @@ def from_stream(
         with connection.errors():
             for response in stream:
                 if not outputs:
-                    if isinstance(response, predict_pb2.StreamPredictionsResponse):
+                    if not isinstance(response, augment_pb2.AugmentResponse):
                         predictions.describe(response)
                     outputs += [_whole(spec, rows) for spec in response.outputs]
                     unfilled = [output.reshape(-1).view(np.uint8) for output in outputs]
