@@ -35,12 +35,13 @@ static bool needs_no_disk(const Fitd__V1__ModelSource *model, const Fitd__V1__Da
            data->source_case == FITD__V1__DATA_SOURCE__SOURCE_TENSORS && !steps;
 }
 
-static Status start(RpcCall *call, const Fitd__V1__DataSource *data, int64_t batch_size,
-                    int64_t steps) {
+/* `model` and `data` point into the call's scratch. */
+static Status start(RpcCall *call, ModelSource model, const Fitd__V1__DataSource *data,
+                    int64_t batch_size, int64_t steps) {
     Status status = OK;
     PredictCall *state = rpc_state(call);
     Recipe recipe = {{.use = USE_PREDICT, .batch_size = batch_size, .steps = steps},
-                     .model = state->model};
+                     .model = model};
     TRY(job_options_check(&recipe.options));
     TRY(request_data(call, "data", data, &recipe, DATA_MAIN));
     TRY(prediction_start(call, &recipe, &state->prediction));
@@ -78,9 +79,11 @@ done:
 
 static Status predict(RpcCall *call, const void *message) {
     const Fitd__V1__PredictRequest *request = message;
-    ((PredictCall *)rpc_state(call))->as_values = request->as_values;
+    PredictCall *state = rpc_state(call);
+    state->as_values = request->as_values;
     Status status = take_model(call, request->model);
-    if (!status) status = start(call, request->data, request->batch_size, request->steps);
+    if (!status)
+        status = start(call, state->model, request->data, request->batch_size, request->steps);
     return status ? status : send_all(call);
 }
 
@@ -139,24 +142,29 @@ done:
     return status;
 }
 
+static Status copy_into(Arena *arena, ModelSource *model) {
+    const char **text = model->file ? &model->file : &model->json;
+    return allocated(*text = arena_printf(arena, "%s", *text));
+}
+
 /* The whole stream has one model, even if its name is given a new version meanwhile. */
 static Status keep_model(RpcCall *call, const Fitd__V1__ModelSource *source) {
     PredictCall *state = rpc_state(call);
     if (state->earlier_rows)
         return source ? INVALID("only the first request of a stream has a model") : OK;
     Status status = take_model(call, source);
-    if (status) return status;
-    const char **text = state->model.file ? &state->model.file : &state->model.json;
-    return allocated(*text = arena_printf(&state->arena, "%s", *text));
+    return status ? status : copy_into(&state->arena, &state->model);
 }
 
 static Status stream_predictions(RpcCall *call, const void *message) {
     Status status = OK;
     const Fitd__V1__StreamPredictionsRequest *request = message;
+    const PredictCall *state = rpc_state(call);
     rpc_set_reading(call, false);
     TRY(keep_model(call, request->model));
-    TRY(in_stream(rpc_state(call),
-                  start(call, request->data, request->batch_size, request->steps)));
+    ModelSource model = state->model;
+    TRY(copy_into(rpc_scratch(call), &model)); /* the prediction may outlive a cancelled call */
+    TRY(in_stream(state, start(call, model, request->data, request->batch_size, request->steps)));
     TRY(answer_request(call));
 done:
     return status;
