@@ -17,11 +17,11 @@ typedef struct {
     int threads;
     int64_t bytes; /* of the device, once it is bound */
     StateTable state;
+    Step step;
     double seconds; /* of its quickest run, or 0 */
 
     /* Private: */
     Arena arena;
-    Step step;
     PlanCache *cache;
     Stream *stream;
     const Plan *plan;

@@ -279,7 +279,10 @@ static Status compute(Predictor *p, Bucket *bucket, Gathering *batch, bool *decl
     Status status = OK;
     for (int i = 0; i < batch->count; i++) {
         Query *q = batch->queries[i];
-        if (q->outputs.count) continue;
+        if (q->outputs.count) {
+            TRY(step_check_outputs(&bucket->step, q->outputs.tensors, bucket->outputs.tensors));
+            continue;
+        }
         *declined = columns_row_bytes(bucket->outputs) > MAX_OUTPUT_BYTES / q->data.rows;
         if (*declined) return OK;
         TRY(columns_make(bucket->outputs, q->data.rows, true, &q->arena, &q->outputs));

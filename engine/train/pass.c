@@ -92,8 +92,11 @@ Status pass_lower(Pass *pass, Model *model, StateTable *state) {
         state_clear(state);
         return pass_lower(pass, model, state);
     }
-    if (full_batches(pass) < pass->batches)
+    if (full_batches(pass) < pass->batches) {
+        const HostTensor *outputs = pass->outputs;
         TRY(lower_variant(pass, &pass->last, model, state, data->rows % data->batch_size));
+        if (has_outputs(pass)) TRY(step_check_outputs(&pass->step, outputs, pass->outputs));
+    }
     pass->work = graph_work(pass->full.graph);
 
     TRY(allocated(pass->logs = ARENA_NEW(&pass->arena, LogEntry, pass->step.report_count)));

@@ -22,6 +22,18 @@ Status step_keep_outputs(const Step *step, Graph *g, int64_t size, int64_t rows,
     return OK;
 }
 
+Status step_check_outputs(const Step *step, const HostTensor *outputs, const HostTensor *others) {
+    for (int i = 0; i < step->output_count; i++) {
+        Shape shape = others[i].shape;
+        shape.dims[0] = outputs[i].shape.dims[0];
+        if (!shape_equal(outputs[i].shape, shape))
+            return INVALID("the rows of output \"%s\" change their shape with the size of the "
+                           "batch, so choose a batch_size that divides the number of rows",
+                           outputs[i].name);
+    }
+    return OK;
+}
+
 Status step_check_faults(const Step *step, const char *reports, int64_t first_row) {
     for (const Fault *f = step->faults; f < step->faults + step->fault_count; f++) {
         int32_t row;

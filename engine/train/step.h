@@ -69,6 +69,9 @@ MUST_CHECK Status step_build(Model *model, ModelUse use, Graph *g, const Batch *
 /* Makes the outputs of a step for `size` rows the graph's, and describes `rows` rows of each. */
 MUST_CHECK Status step_keep_outputs(const Step *step, Graph *g, int64_t size, int64_t rows,
                                     Arena *arena, HostTensor **outputs);
+/* Fails unless the outputs that two batch sizes give can be joined. */
+MUST_CHECK Status step_check_outputs(const Step *step, const HostTensor *outputs,
+                                     const HostTensor *others);
 /* Fails if a copy of the block of reports has a fault, whose row is counted from `first_row`. */
 MUST_CHECK Status step_check_faults(const Step *step, const char *reports, int64_t first_row);
 

@@ -40,14 +40,26 @@ def words(client, length=4, units=8):
     return trained(client, config, np.zeros((1, length or 2), "int32"))
 
 
+def call(kind, name, *sources, **config):
+    tensors = [layer("__keras_tensor__", keras_history=[source, 0, 0]) for source in sources]
+    nodes = [{"args": [tensors if len(tensors) > 1 else tensors[0]]}] if sources else []
+    return {**layer(kind, name=name, **config), "name": name, "inbound_nodes": nodes}
+
+
+def products():
+    """The JSON of a model that multiplies each row of one number by all rows of its batch."""
+    operations = [call("Transpose", "t", "a"), call("Multiply", "b", "a", "t")]
+    operations[1]["inbound_nodes"][0]["args"] = operations[1]["inbound_nodes"][0]["args"][0]
+    layers = [
+        call("InputLayer", "a", batch_shape=[None, 1]),
+        *({**each, "module": "keras.src.ops.numpy"} for each in operations),
+    ]
+    ends = {"input_layers": ["a", 0, 0], "output_layers": ["b", 0, 0]}
+    return json.dumps(layer("Functional", name="products", layers=layers, **ends))
+
+
 def two_heads(client):
     """From the inputs "a" and "b" to {"sum": a + b, "twice": 2 * a}."""
-
-    def call(kind, name, *sources, **config):
-        tensors = [layer("__keras_tensor__", keras_history=[source, 0, 0]) for source in sources]
-        nodes = [{"args": [tensors if len(tensors) > 1 else tensors[0]]}] if sources else []
-        return {**layer(kind, name=name, **config), "name": name, "inbound_nodes": nodes}
-
     layers = [
         call("InputLayer", "a", batch_shape=[None, 1]),
         call("InputLayer", "b", batch_shape=[None, 1]),

@@ -2,13 +2,14 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import fitd
 from fitd.v1 import model_pb2, predict_pb2, serving_pb2
-from served import column, served, times, trained, two_heads, words
+from served import column, products, served, times, trained, two_heads, words
 from team import add_team, user
 from wire import (
     IDENTITY,
@@ -167,6 +168,42 @@ def test_a_swap_fails_no_request(server, client):
     assert not failures
 
 
+def test_batches_meet_cancels_an_unpublish_and_a_stop(start_server):
+    server = start_server()
+    client = server.client
+    job = words(client)
+    client.publish(job, "busy")
+    asked = request({"published": "busy"}, np.ones((40, 4), "int32"))
+    wanted = to_array(server.predictions.Predict(asked).outputs[0])
+    heard = []
+
+    def ask():
+        while Code.UNAVAILABLE not in heard:
+            dropped, kept = (server.predictions.Predict.future(asked) for _ in range(2))
+            dropped.cancel()
+            heard.append(kept.code())
+            if kept.code() == Code.OK:
+                np.testing.assert_allclose(to_array(kept.result().outputs[0]), wanted, atol=1e-6)
+
+    def hear(code):
+        start = len(heard)
+        eventually(lambda: code in heard[start:])
+
+    with ThreadPoolExecutor() as pool:
+        callers = [pool.submit(ask) for _ in range(3)]
+        try:
+            hear(Code.OK)
+            client.unpublish("busy")
+            hear(Code.NOT_FOUND)
+            client.publish(job, "busy")
+            hear(Code.OK)
+        finally:
+            server.stop()
+    for caller in callers:
+        caller.result()
+    assert set(heard) <= {Code.OK, Code.NOT_FOUND, Code.UNAVAILABLE, Code.CANCELLED}
+
+
 def test_a_new_version_is_warm_for_the_old_ones_requests(start_server):
     client = start_server().client
     batches = [np.ones((rows, 5), "int64") for rows in (1, 7)]
@@ -266,6 +303,29 @@ def test_rows_that_meet_stay_within_their_request(server, client, last):
         serving_pb2.GetPublishedModelRequest(name=name)
     )
     assert reply.published_model.versions[0].mixes_rows
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_batches_whose_outputs_cannot_be_joined_are_refused(server, stored):
+    model = {"id": upload_model(server, products()).id} if stored else {"json": products()}
+    x = column(1, 2, 3, 4, 5, 6)
+    halves = [half @ half.T for half in (x[:3], x[3:])]
+    np.testing.assert_array_equal(predict(server, model, x, batch_size=3), np.concatenate(halves))
+    with fails(Code.INVALID_ARGUMENT, "change their shape", "batch_size"):
+        predict(server, model, x, batch_size=4)
+
+
+def test_a_stream_is_cancelled_while_its_model_is_read(server):
+    model = {"json": " " * (4 << 20) + IDENTITY}
+    first = predict_pb2.StreamPredictionsRequest(model=model, data=inline(column(3)))
+    began = time.monotonic()
+    (answered,) = server.predictions.StreamPredictions(iter([first]))
+    assert np.frombuffer(answered.chunk, "float32").tolist() == [3]
+    for delay in np.linspace(0, time.monotonic() - began, 10):
+        stream = server.predictions.StreamPredictions(iter([first]))
+        time.sleep(delay)
+        stream.cancel()
+    assert predict(server, model, column(2)).item() == 2
 
 
 def test_a_stream_keeps_its_version_and_names_a_bad_row(server, client):
