@@ -241,7 +241,7 @@ static Status store_new_job(Run *run, Recipe recipe, Fitd__V1__Job *info, Arena 
         TRY(add_input(store_files(store), &inputs, TABLE_DATASETS, &data->file, NULL,
                       data->tensors));
     TRY(recipe_to_json(&recipe, arena, &first.description));
-    TRY(store_job_add(store, &first, inputs.items, inputs.count));
+    TRY(store_job_add(store, &first, recipe.request_digest, inputs.items, inputs.count));
     journal_announce(run->journal, &event);
 done:
     for (int i = 0; i < inputs.count; i++) draft_destroy(inputs.items[i].draft);

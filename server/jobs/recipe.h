@@ -26,9 +26,10 @@ typedef struct {
     CompileOptions compile;
     ModelSource model;
     DataSource data[DATA_COUNT];
-    const char *request_id; /* or NULL; the job's info stores it */
-    const char *device;     /* the description of the one that it last ran on, or NULL */
-    int priority;           /* of a new job; it is stored in the job's info */
+    const char *request_id;     /* or NULL; the job's info stores it */
+    const char *request_digest; /* with that id, of what the request asks */
+    const char *device;         /* the description of the one that it last ran on, or NULL */
+    int priority;               /* of a new job; it is stored in the job's info */
 } Recipe;
 
 /* For a recipe whose sources are all files. */

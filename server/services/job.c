@@ -50,10 +50,13 @@ done:
     return status;
 }
 
-static int compare_numbers(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+static int compare_classes(const void *first, const void *second) {
+    const int32_t a = (*(Fitd__V1__FitRequest__ClassWeightEntry *const *)first)->key;
+    const int32_t b = (*(Fitd__V1__FitRequest__ClassWeightEntry *const *)second)->key;
+    return (a > b) - (a < b);
 }
 
+/* The classes are in order. */
 static Status take_lists(const Fitd__V1__FitRequest *request, Arena *arena, JobOptions *options) {
     const size_t epoch_count = request->n_validation_epochs, class_count = request->n_class_weight;
     if (epoch_count > MAX_NUMBERS || class_count > MAX_NUMBERS)
@@ -66,8 +69,6 @@ static Status take_lists(const Fitd__V1__FitRequest *request, Arena *arena, JobO
         pairs[2 * i] = request->class_weight[i]->key;
         pairs[2 * i + 1] = request->class_weight[i]->value;
     }
-    /* A map comes in any order, and the same options should find the same plan. */
-    qsort(pairs, class_count, 2 * sizeof *pairs, compare_numbers);
     for (size_t i = 1; i < class_count; i++)
         if (pairs[2 * i] == pairs[2 * i - 2])
             return INVALID("class_weight has class %.0f twice", pairs[2 * i]);
@@ -78,25 +79,29 @@ static Status take_lists(const Fitd__V1__FitRequest *request, Arena *arena, JobO
     return OK;
 }
 
-static Status make_fit(RpcCall *call, const Fitd__V1__FitRequest *request, Fitd__V1__Job **job,
+/* Each of these makes a job of its kind of request. `recipe` has only the request's id and digest.
+ */
+typedef Status Maker(RpcCall *call, const void *request, Recipe recipe, Fitd__V1__Job **job,
+                     Journal **journal);
+
+static Status make_fit(RpcCall *call, const void *message, Recipe recipe, Fitd__V1__Job **job,
                        Journal **journal) {
     Status status = OK;
-    Recipe recipe = {
-        .options = {
-            .use = USE_FIT,
-            .batch_size = request->batch_size,
-            .validation_batch_size = request->validation_batch_size,
-            .epochs = request->epochs,
-            .initial_epoch = request->initial_epoch,
-            .steps = request->steps_per_epoch,
-            .validation_steps = request->validation_steps,
-            .validation_freq = request->validation_freq,
-            .shuffle = !request->shuffle_option_case || request->shuffle,
-            .cache_frozen = !request->cache_frozen_option_case || request->cache_frozen,
-            .reset_states = request->reset_states,
-            .validation_split = request->validation_split,
-        }};
-    recipe.request_id = request->request_id;
+    const Fitd__V1__FitRequest *request = message;
+    recipe.options = (JobOptions){
+        .use = USE_FIT,
+        .batch_size = request->batch_size,
+        .validation_batch_size = request->validation_batch_size,
+        .epochs = request->epochs,
+        .initial_epoch = request->initial_epoch,
+        .steps = request->steps_per_epoch,
+        .validation_steps = request->validation_steps,
+        .validation_freq = request->validation_freq,
+        .shuffle = !request->shuffle_option_case || request->shuffle,
+        .cache_frozen = !request->cache_frozen_option_case || request->cache_frozen,
+        .reset_states = request->reset_states,
+        .validation_split = request->validation_split,
+    };
     TRY(take_lists(request, rpc_scratch(call), &recipe.options));
     TRY(request_model(call, request->model, request->compile, &recipe));
     recipe.compile.augment =
@@ -111,55 +116,88 @@ done:
     return status;
 }
 
-static Status make_evaluation(RpcCall *call, const Fitd__V1__EvaluateRequest *request,
+static Status make_evaluation(RpcCall *call, const void *message, Recipe recipe,
                               Fitd__V1__Job **job, Journal **journal) {
-    Status status = OK;
-    Recipe recipe = {.options = {.use = USE_EVALUATE,
-                                 .batch_size = request->batch_size,
-                                 .steps = request->steps},
-                     .request_id = request->request_id};
-    TRY(request_model(call, request->model, request->compile, &recipe));
-    TRY(request_data(call, "data", request->data, &recipe, DATA_MAIN));
-    TRY(submit(call, &recipe, request->execution, job, journal));
-done:
-    return status;
+    const Fitd__V1__EvaluateRequest *request = message;
+    recipe.options = (JobOptions){
+        .use = USE_EVALUATE, .batch_size = request->batch_size, .steps = request->steps};
+    Status status = request_model(call, request->model, request->compile, &recipe);
+    if (!status) status = request_data(call, "data", request->data, &recipe, DATA_MAIN);
+    return status ? status : submit(call, &recipe, request->execution, job, journal);
 }
 
-static Status make_prediction(RpcCall *call, const Fitd__V1__PredictJobRequest *request,
+static Status make_prediction(RpcCall *call, const void *message, Recipe recipe,
                               Fitd__V1__Job **job, Journal **journal) {
-    Recipe recipe = {
-        .options = {.use = USE_PREDICT, .batch_size = request->batch_size, .steps = request->steps},
-        .request_id = request->request_id};
+    const Fitd__V1__PredictJobRequest *request = message;
+    recipe.options = (JobOptions){
+        .use = USE_PREDICT, .batch_size = request->batch_size, .steps = request->steps};
     Status status = request_model(call, request->model, NULL, &recipe);
     if (!status) status = request_data(call, "data", request->data, &recipe, DATA_MAIN);
     return status ? status : submit(call, &recipe, request->execution, job, journal);
 }
 
+/* Submitting once */
+
+typedef struct {
+    ProtobufCBuffer base;
+    Hash hash;
+    Status status;
+} Hasher;
+
+static void hash_more(ProtobufCBuffer *buffer, size_t count, const uint8_t *bytes) {
+    Hasher *hasher = (Hasher *)buffer;
+    if (!hasher->status) hasher->status = hash_write(&hasher->hash, bytes, (int64_t)count);
+}
+
+/* Of all but the model: a script that runs again builds one that has other weights. */
+static Status digest_request(const ProtobufCMessage *request, Arena *arena, Digest *digest) {
+    const ProtobufCMessageDescriptor *type = request->descriptor;
+    char *copy = arena_copy(arena, request, type->sizeof_message);
+    if (!copy) return status_out_of_memory();
+    *(void **)(copy + protobuf_c_message_descriptor_get_field_by_name(type, "model")->offset) =
+        NULL;
+    Hasher hasher = {.base.append = hash_more};
+    hash_more(&hasher.base, strlen(type->name) + 1, (const uint8_t *)type->name);
+    protobuf_c_message_pack_to_buffer((const void *)copy, &hasher.base);
+    Status status = hasher.status ? hasher.status : hash_finish(&hasher.hash, digest);
+    hash_clear(&hasher.hash);
+    return status;
+}
+
 /* Leaves `job` NULL if no earlier request had the id. */
-static Status find_earlier(RpcCall *call, const char *request_id, Fitd__V1__JobKind kind,
-                           Fitd__V1__Job **job, Journal **journal) {
-    *job = NULL;
-    if (!*request_id) return OK;
+static Status find_earlier(RpcCall *call, const Recipe *recipe, Fitd__V1__Job **job,
+                           Journal **journal) {
+    Status status = OK;
+    const Services *services = services_of(call);
+    bool same = false;
+    TRY(store_job_find(services->store, rpc_owner(call), recipe->request_id, recipe->request_digest,
+                       rpc_scratch(call), job, &same));
+    if (*job && !same)
+        return status_new(STATUS_ALREADY_EXISTS,
+                          "request_id is that of job %s, which has other data or options; give "
+                          "another id, or delete that job",
+                          (*job)->id);
+    if (*job) *journal = jobs_journal(services->jobs, (*job)->id);
+done:
+    return status;
+}
+
+static Status submit_once(RpcCall *call, const ProtobufCMessage *request, const char *request_id,
+                          Maker *make, Fitd__V1__Job **job, Journal **journal) {
+    if (!*request_id) return make(call, request, (Recipe){0}, job, journal);
     if (strlen(request_id) > NAME_LIMIT)
         return INVALID("request_id has %zu bytes, and the limit is %d", strlen(request_id),
                        NAME_LIMIT);
-    const Services *services = services_of(call);
-    Status status =
-        store_job_find(services->store, rpc_owner(call), request_id, rpc_scratch(call), job);
-    if (status || !*job) return status;
-    if ((*job)->kind != kind)
-        return status_new(STATUS_ALREADY_EXISTS,
-                          "request_id is that of job %s, which is of another kind", (*job)->id);
-    *journal = jobs_journal(services->jobs, (*job)->id);
-    return OK;
-}
-
-/* A retry may overtake its first try, which the store then refuses. */
-static Status unless_overtaken(Status failure, RpcCall *call, const char *request_id,
-                               Fitd__V1__JobKind kind, Fitd__V1__Job **job, Journal **journal) {
+    Digest digest;
+    const Recipe recipe = {.request_id = request_id, .request_digest = digest.text};
+    Status status = digest_request(request, rpc_scratch(call), &digest);
+    if (!status) status = find_earlier(call, &recipe, job, journal);
+    if (status || *job) return status;
+    Status failure = make(call, request, recipe, job, journal);
     /* A call that waits for its turn is run again, and finds the job then. */
     if (!failure || status_code(failure) == STATUS_UNAVAILABLE) return failure;
-    Status status = find_earlier(call, request_id, kind, job, journal);
+    /* A retry may overtake its first try, which the store then refuses. */
+    status = find_earlier(call, &recipe, job, journal);
     if (!status && !*job) return failure;
     status_free(failure);
     return status;
@@ -167,29 +205,21 @@ static Status unless_overtaken(Status failure, RpcCall *call, const char *reques
 
 static Status submit_fit(RpcCall *call, const Fitd__V1__FitRequest *request, Fitd__V1__Job **job,
                          Journal **journal) {
-    const Fitd__V1__JobKind kind = FITD__V1__JOB_KIND__JOB_KIND_FIT;
-    Status status = find_earlier(call, request->request_id, kind, job, journal);
-    if (status || *job) return status;
-    status = make_fit(call, request, job, journal);
-    return unless_overtaken(status, call, request->request_id, kind, job, journal);
+    /* A map comes in any order, and the same options should have one digest and find one plan. */
+    if (request->n_class_weight)
+        qsort((void *)request->class_weight, request->n_class_weight, sizeof *request->class_weight,
+              compare_classes);
+    return submit_once(call, &request->base, request->request_id, make_fit, job, journal);
 }
 
 static Status submit_evaluation(RpcCall *call, const Fitd__V1__EvaluateRequest *request,
                                 Fitd__V1__Job **job, Journal **journal) {
-    const Fitd__V1__JobKind kind = FITD__V1__JOB_KIND__JOB_KIND_EVALUATE;
-    Status status = find_earlier(call, request->request_id, kind, job, journal);
-    if (status || *job) return status;
-    status = make_evaluation(call, request, job, journal);
-    return unless_overtaken(status, call, request->request_id, kind, job, journal);
+    return submit_once(call, &request->base, request->request_id, make_evaluation, job, journal);
 }
 
 static Status submit_prediction(RpcCall *call, const Fitd__V1__PredictJobRequest *request,
                                 Fitd__V1__Job **job, Journal **journal) {
-    const Fitd__V1__JobKind kind = FITD__V1__JOB_KIND__JOB_KIND_PREDICT;
-    Status status = find_earlier(call, request->request_id, kind, job, journal);
-    if (status || *job) return status;
-    status = make_prediction(call, request, job, journal);
-    return unless_overtaken(status, call, request->request_id, kind, job, journal);
+    return submit_once(call, &request->base, request->request_id, make_prediction, job, journal);
 }
 
 static Status submit_job(RpcCall *call, const void *message) {

@@ -8,8 +8,8 @@ static Status add_event(Store *store, const JobChange *change) {
         VALUES(TEXT(event->job_id), INTEGER(event->sequence), TEXT(change->owner), MESSAGE(event)));
 }
 
-Status store_job_add(Store *store, const JobChange *first, const JobInput *inputs,
-                     int input_count) {
+Status store_job_add(Store *store, const JobChange *first, const char *request_digest,
+                     const JobInput *inputs, int input_count) {
     Status status = OK;
     TRY(db_begin(store, true));
     for (const JobInput *input = inputs; input < inputs + input_count; input++) {
@@ -21,22 +21,36 @@ Status store_job_add(Store *store, const JobChange *first, const JobInput *input
                     input->draft ? "inline" : "stored"));
     }
     TRY(sql_execute(store,
-                    "INSERT INTO jobs (owner, id, info, description, request)"
-                    " VALUES (?, ?, ?, ?, nullif(?, ''))",
+                    "INSERT INTO jobs (owner, id, info, description, request, request_digest)"
+                    " VALUES (?, ?, ?, ?, nullif(?, ''), ?)",
                     VALUES(TEXT(first->owner), TEXT(first->info->id), MESSAGE(first->info),
-                           TEXT(first->description), TEXT(first->info->request_id))));
+                           TEXT(first->description), TEXT(first->info->request_id),
+                           TEXT(request_digest))));
     TRY(add_event(store, first));
 done:
     return db_end(store, status);
 }
 
-Status store_job_find(Store *store, const char *owner, const char *request_id, Arena *arena,
-                      Fitd__V1__Job **job) {
-    Cell cell = {arena, &fitd__v1__job__descriptor, NULL};
+typedef struct {
+    Cell job;
+    bool same;
+} Earlier;
+
+static Status read_earlier(Store *store, sqlite3_stmt *row, void *context) {
+    Earlier *earlier = context;
+    earlier->same = sqlite3_column_int(row, 1);
+    return sql_read_cell(store, row, &earlier->job);
+}
+
+Status store_job_find(Store *store, const char *owner, const char *request_id,
+                      const char *request_digest, Arena *arena, Fitd__V1__Job **job, bool *same) {
+    Earlier earlier = {.job = {arena, &fitd__v1__job__descriptor, NULL}};
     db_lock(store);
-    Status status = sql_query(store, "SELECT info FROM jobs WHERE owner = ? AND request = ?",
-                              VALUES(TEXT(owner), TEXT(request_id)), sql_read_cell, &cell);
-    *job = cell.value;
+    Status status = sql_query(
+        store, "SELECT info, request_digest = ? FROM jobs WHERE owner = ? AND request = ?",
+        VALUES(TEXT(request_digest), TEXT(owner), TEXT(request_id)), read_earlier, &earlier);
+    *job = earlier.job.value;
+    *same = earlier.same;
     return db_unlock(store, status);
 }
 

@@ -87,11 +87,12 @@ typedef struct {
 } JobChange;
 
 /* Fails if the owner has a job with the same `request_id`. */
-MUST_CHECK Status store_job_add(Store *store, const JobChange *first, const JobInput *inputs,
-                                int input_count);
-/* The owner's job with that `request_id`, or NULL. */
+MUST_CHECK Status store_job_add(Store *store, const JobChange *first, const char *request_digest,
+                                const JobInput *inputs, int input_count);
+/* The owner's job with that `request_id`, or NULL, and whether it has the same digest. */
 MUST_CHECK Status store_job_find(Store *store, const char *owner, const char *request_id,
-                                 Arena *arena, Fitd__V1__Job **job);
+                                 const char *request_digest, Arena *arena, Fitd__V1__Job **job,
+                                 bool *same);
 /* Every change survives the server's death. Only one that ends the job or has a model waits for a
  * sync, and so survives the machine's too, along with all before it. */
 MUST_CHECK Status store_job_change(Store *store, const JobChange *change);

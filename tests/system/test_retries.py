@@ -34,10 +34,24 @@ def test_a_request_id_makes_one_job(start_server):
 
     with fails(Code.ALREADY_EXISTS, job_id):
         list(server.jobs.Evaluate(job_pb2.EvaluateRequest(request_id="mine")))
+    for change in ({"epochs": 3}, {"data": wire.inline(*wire.blobs())}, {"execution": {"seed": 1}}):
+        with fails(Code.ALREADY_EXISTS, job_id, "other data or options"):
+            wire.submit(server, **fields | change)
+    assert wire.submit(server, model=dense(7), **fields).id == job_id
     with fails(Code.INVALID_ARGUMENT, "request_id", "256"):
         wire.submit(server, request_id="a" * 257)
     wire.delete_job(server, job_id)
     assert wire.submit(server, request_id="mine").id != job_id
+
+
+def test_the_order_of_a_map_does_not_make_another_request(server):
+    first = wire.fit_request(request_id="in any order").SerializeToString()
+    classes = [job_pb2.FitRequest(class_weight={n: n + 1}).SerializeToString() for n in range(3)]
+    fit = server.channel.unary_stream(
+        "/fitd.v1.JobService/Fit", response_deserializer=job_pb2.FitResponse.FromString
+    )
+    ends = [list(fit(first + b"".join(order)))[-1] for order in (classes, classes[::-1])]
+    assert ends[0].event.job_id == ends[1].event.job_id
 
 
 class Flaky:
