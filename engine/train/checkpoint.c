@@ -186,6 +186,11 @@ Status job_resume(Job *job, Checkpoint *checkpoint) {
     return status;
 }
 
+void job_close_checkpoint(Job *job) {
+    checkpoint_close(job->checkpoint);
+    job->checkpoint = NULL;
+}
+
 Status checkpoint_load_weights(Job *job) {
     Transfer t = {TRANSFER_LOAD, .checkpoint = job->checkpoint};
     transfer_variables(&t, job, true);
@@ -196,8 +201,7 @@ Status checkpoint_load_weights(Job *job) {
 Status checkpoint_load_rest(Job *job) {
     Transfer t = {TRANSFER_LOAD, .checkpoint = job->checkpoint};
     transfer_rest(&t, job);
-    checkpoint_close(job->checkpoint);
-    job->checkpoint = NULL;
+    job_close_checkpoint(job);
     if (job->stage == STAGE_VALIDATE && job->pass_count < 2)
         transfer_note(&t, status_new(STATUS_DATA_LOSS, "it is of a job that has validation"));
     const Pass *pass = &job->passes[0];

@@ -15,6 +15,8 @@ MUST_CHECK Status checkpoint_write(Job *job, ByteSink *sink, void *context);
 /* Before the job's first advance. Takes `checkpoint` over, whatever the outcome. One that does not
  * suit the job gives DATA_LOSS, and leaves the job as it was. */
 MUST_CHECK Status job_resume(Job *job, Checkpoint *checkpoint);
+/* Lets go of that file, if the job still has it open, when the job is not to go on from it. */
+void job_close_checkpoint(Job *job);
 
 /* Between two advances: finishes the step, and calls the listener's `save` if the job has begun. */
 MUST_CHECK Status job_suspend(Job *job);

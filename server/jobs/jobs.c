@@ -115,8 +115,11 @@ static Status advance_run(void *context, Turn *turn) {
 static void close_run(void *context, Status outcome) {
     Run *run = context;
     Draft *result = NULL, *latest = NULL;
-    /* A job that cannot store its events is stopped as by a cancel, and its weights are sound. */
-    const bool cancelled = status_code(outcome) == STATUS_CANCELLED || (!outcome && run->failure);
+    /* A job that lacks room, or cannot store its events, has sound weights as a cancelled one has.
+     */
+    const bool cancelled = status_code(outcome) == STATUS_CANCELLED ||
+                           status_code(outcome) == STATUS_RESOURCE_EXHAUSTED ||
+                           (!outcome && run->failure);
     if (run->failure) {
         status_free(outcome);
         outcome = run->failure;

@@ -70,8 +70,12 @@ Status run_reserve_result(Run *run) {
     struct stat first = {0}; /* it may have more than weights, like a vocabulary */
     stat(files_path(files, run->recipe.model.file).text, &first);
     const int64_t bytes = max_i64(checkpoint_bytes(run->job), first.st_size) + CONFIG_BYTES;
-    return status_context(reserve_resize(files, &run->reserve, bytes),
-                          "there is no room for the trained model");
+    Status status = reserve_resize(files, &run->reserve, bytes);
+    if (!job_has_weights(run->job))
+        return status_context(status, "there is no room for the trained model");
+    /* It lost its room in a restart. Failing would lose its work, and its checkpoints have room. */
+    status_free(status);
+    return OK;
 }
 
 Status run_export(Run *run, Draft **draft) {
@@ -86,6 +90,7 @@ Status run_export(Run *run, Draft **draft) {
     status_free(status);
     draft_destroy(*draft);
     *draft = NULL;
+    job_close_checkpoint(run->job); /* a file keeps its room while it is mapped */
     TRY(store_checkpoint_drop(run->jobs->options.store, run->id, NULL));
     TRY(run_draft_model(run, archive, draft));
 done:

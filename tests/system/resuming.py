@@ -82,11 +82,25 @@ def follow(server, job_id, interrupt=None):
             process = server.process
             if interrupt:
                 interrupt(event.call)
-            answer = job_pb2.AnswerCallRequest(job_id=job_id, sequence=event.sequence)
-            server.jobs.AnswerCall(answer)
+            answer(server, event)
             if server.process is not process:
                 break
     return events
+
+
+def answer(server, event, **fields):
+    request = job_pb2.AnswerCallRequest(job_id=event.job_id, sequence=event.sequence, **fields)
+    server.jobs.AnswerCall(request)
+
+
+def follow_to_epoch(server, job_id, epoch):
+    """Answers the calls before that epoch, and gives the event of its first one."""
+    for event in wire.watch(server, job_id):
+        if event.HasField("call") and event.call.progress.epoch == epoch:
+            return event
+        if event.HasField("call"):
+            answer(server, event)
+    raise AssertionError("the job ended before that epoch")
 
 
 def lines(events):

@@ -11,7 +11,7 @@ import pytest
 import wire
 from fitd.v1 import dataset_pb2, job_pb2, model_pb2
 from harness import Server
-from resuming import ALWAYS, dense, follow, lines, story
+from resuming import ALWAYS, answer, dense, follow, follow_to_epoch, lines, story
 from wire import MIB, Code, fails
 
 EXHAUSTED = Code.RESOURCE_EXHAUSTED
@@ -52,6 +52,34 @@ def test_a_fit_that_is_under_way_keeps_its_result_on_a_full_disk(cramped):
     (cramped.disk / "filler").unlink()
     again = story(follow(cramped, wire.submit(cramped, **fields).id))
     assert wire.download(cramped, again["result"]) == trained
+
+
+@pytest.mark.parametrize("end", ["succeeds", "is cancelled"])
+def test_a_fit_that_restarts_on_a_full_disk_takes_its_checkpoints_room(cramped, end):
+    fields = {"model": dense(20_000), "epochs": 3, "callbacks": ["ClientCallback"]}
+    fields |= {"data": wire.inline(*wire.blobs(8)), "execution": {"seed": 1, "threads": 1}}
+    job = wire.submit(cramped, **fields)
+    call = follow_to_epoch(cramped, job.id, 1)
+    cramped.client.job(job.id).pause()
+    cramped.restart()
+    fill(cramped)
+    if end == "succeeds":
+        cramped.client.job(job.id).resume()
+        answer(cramped, call, stop_training=True)
+        answer(cramped, wire.watch_until(cramped, job.id, "call", 4)[-1])
+        assert wire.wait(cramped, job.id).state == job_pb2.JOB_STATE_SUCCEEDED
+    else:
+        wire.cancel(cramped, job.id)
+    assert wire.predict(cramped, {"job_id": job.id}, wire.blobs(2)[0]).shape == (2, 3)
+
+
+def test_a_fit_whose_callback_cannot_save_keeps_its_weights(cramped):
+    callbacks = ["ClientCallback", "ModelCheckpoint"]
+    job = wire.submit(cramped, model=dense(20_000), epochs=2, callbacks=callbacks)
+    ended = wire.final(follow(cramped, job.id, lambda _: fill(cramped)))
+    assert ended.error.code == EXHAUSTED.value[0]
+    assert "ModelCheckpoint" in ended.error.message
+    assert wire.predict(cramped, {"job_id": job.id}, wire.blobs(2)[0]).shape == (2, 3)
 
 
 def test_a_checkpoint_that_does_not_fit_costs_only_a_warning(cramped):
