@@ -87,7 +87,7 @@ def test_a_check_gives_the_ports_or_every_problem(server):
     layers = [layer("Mystery", name="a"), layer("Dense", name="b", units=2, activation="odd")]
     bad = check(sequential([4], *layers))
     assert [(p.layer, p.field) for p in bad.problems] == [("a", "class_name"), ("b", "activation")]
-    assert not bad.inputs
+    assert ([list(port.shape) for port in bad.inputs], list(bad.outputs)) == ([[-1, 4]], [])
 
 
 def test_listings_are_paged_newest_first(start_server):
