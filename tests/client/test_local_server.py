@@ -37,6 +37,14 @@ def test_a_data_dir_stays_and_a_job_keeps_its_server(tmp_path):
         assert client.job(job_id).state == "succeeded"
 
 
+def test_it_closes_while_a_forked_child_lives():
+    client = fitd.serve(**OPTIONS)
+    _, _, (keeper, _), _ = client._stop.peek()
+    with open(os.dup(keeper.stdin.fileno()), "wb"):  # As a worker of multiprocessing has it.
+        client.close()
+    assert keeper.returncode == 0
+
+
 def test_what_goes_wrong_is_named():
     with pytest.raises(fitd.Error, match=r"did not start.*--no-such-flag"):
         fitd.serve(**OPTIONS, no_such_flag=1)

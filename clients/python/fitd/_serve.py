@@ -17,7 +17,8 @@ from fitd._access import Access
 from fitd._client import Client
 from fitd._rpc import Error
 
-# Stops the server once standard input closes, which it does however this process ends.
+# Stops the server once standard input has a line, or closes, which it does however this process
+# ends.
 _KEEPER = 'exec 3<&0; "$@" & server=$!; { read -r _ <&3; kill $server; } 2>&- & wait $server'
 _LISTENING = re.compile(r"listening on (\S+:\d+)")
 # Those that would let others in, or lock this client out.
@@ -25,7 +26,7 @@ _IGNORED = re.compile("FITD_(LISTEN|METRICS_LISTEN|DATA_DIR|TOKENS|INSECURE|TLS.
 
 
 def _stop(process: subprocess.Popen[bytes], directory: str) -> None:
-    process.communicate()
+    process.communicate(b"\n")  # Closing is not enough while a forked child has the pipe too.
     shutil.rmtree(directory, ignore_errors=True)
 
 
