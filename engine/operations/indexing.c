@@ -1,5 +1,6 @@
 /* Operations that pick elements by their positions. */
 #include <inttypes.h>
+#include <string.h>
 
 #include "engine/operations/operand.h"
 
@@ -242,6 +243,49 @@ static Value *pad(Call *c) {
     return typed_where(g, inside, y, operand_cast(g, filler, x.type));
 }
 
+/* Patches */
+
+enum { MAX_PATCH_SIZE = 1024 };
+
+/* Puts the elements of each window along an axis side by side, as channels. */
+static Value *unfold(Call *c, Value *x, int axis, int channels, int64_t size, int64_t stride,
+                     int64_t dilation, bool same) {
+    const int64_t length = value_shape(x).dims[axis], span = (size - 1) * dilation + 1;
+    const int64_t count = ceil_div(same ? length : max_i64(length - span + 1, 0), stride);
+    if (count < 1) return graph_fail(c->g, "a patch is larger than the image");
+    if (size > MAX_PATCH_SIZE)
+        return graph_fail(c->g, "a patch may have at most %d elements on a side", MAX_PATCH_SIZE);
+    const int64_t padding = max_i64((count - 1) * stride + span - length, 0);
+    int64_t before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
+    before[axis] = padding / 2;
+    after[axis] = padding - padding / 2;
+    if (padding) x = graph_pad(c->g, x, before, after);
+    Value **parts = NEW(c->lowering, Value *, size);
+    for (int64_t i = 0; parts && i < size; i++)
+        parts[i] = graph_slice(c->g, x, axis, i * dilation, count, stride);
+    return parts ? graph_concatenate(c->g, parts, (int)size, channels) : NULL;
+}
+
+static Value *extract_patches(Call *c) {
+    const int axes = config_integers(c->config, "size", true).count == 3 ? 3 : 2;
+    int32_t size[] = {1, 1, 1}, strides[3], dilation[] = {1, 1, 1};
+    config_sizes(c->config, "size", axes, size);
+    memcpy(strides, size, sizeof size);
+    config_sizes(c->config, "strides", axes, strides);
+    config_sizes(c->config, "dilation_rate", axes, dilation);
+    const bool same = config_choice(c->config, "padding", "valid same"),
+               first = layer_channels_first(c);
+    Value *x = operand_read(c, 0, "images").value;
+    const int rank = value_shape(x).rank, channels = first ? rank - axes - 1 : rank - 1;
+    if (rank != axes + 1 && rank != axes + 2)
+        return graph_fail(c->g, "the images must have %d or %d axes", axes + 1, axes + 2);
+    operation_mixes_rows(c, rank == axes + 1);
+    for (int i = axes - 1; x && i >= 0; i--)
+        x = unfold(c, x, rank - axes - !first + i, channels, size[i], strides[i], dilation[i],
+                   same);
+    return x;
+}
+
 static const LayerClass classes[] = {
     {"GetItem", get_item, 0, 0},
     {"Slice", slice, 0, 0},
@@ -251,6 +295,7 @@ static const LayerClass classes[] = {
     {"Take", take, 0, 0},
     {"TakeAlongAxis", take_along_axis, 0, 0},
     {"Pad", pad, 0, 0},
+    {"ExtractPatches", extract_patches, 0, 0},
 };
 
 const LayerFamily indexing_operations = OPERATION_FAMILY("Indexing and padding", classes);

@@ -129,7 +129,20 @@ def indexing(x, y):
     ]
 
 
-@pytest.mark.parametrize("case", [arithmetic, activations, reductions, products, shapes, indexing])
+def patches(x, y):
+    images, extract = ops.stack([x, y], -1), ops.image.extract_patches
+    return [
+        extract(images, 2),
+        extract(images, (2, 3), 2, padding="same"),
+        extract(images, 2, 1, (2, 3)),
+        extract(images, (2, 1), (1, 1), data_format="channels_first"),
+        extract(images[..., None], (2, 2, 2), (1, 2, 1)),
+    ]
+
+
+@pytest.mark.parametrize(
+    "case", [arithmetic, activations, reductions, products, shapes, indexing, patches]
+)
 def test_values_and_gradients(client, case):
     inputs = keras.Input((3, 4))
     model = keras.Model(inputs, case(L.Dense(4)(inputs), L.Dense(4)(inputs)))
@@ -273,9 +286,10 @@ def test_all_problems_of_operations_are_listed_at_once(client, shape):
 CLASSES = """Add Power Clip Where Round Cast FullLike Glu Softmax OneHot Sum Prod Average Max
     Argmax Logsumexp Norm Normalize Cumsum Einsum Matmul Tensordot Dot Reshape Ravel ExpandDims
     Squeeze BroadcastTo Transpose Swapaxes Moveaxis Flip Roll Repeat Tile Concatenate Stack Hstack
-    Append Split Unstack GetItem Slice Diff Tril Take TakeAlongAxis Pad"""
+    Append Split Unstack GetItem Slice Diff Tril Take TakeAlongAxis Pad ExtractPatches"""
 FIELDS = """axis axes axis1 axis2 source destination shift repeats newshape shape pad_width num k n
-    indices_or_sections num_classes x_min initial ord subscripts output_shape attention_axes"""
+    indices_or_sections num_classes x_min initial ord subscripts output_shape attention_axes
+    size strides dilation_rate"""
 VALUES = [None, 0, 1, -1, 2, -9, 2**31 - 1, 0.5, "ab,b", [], [0, 0], [1, -1], [[1], [0]], [2] * 8]
 
 
