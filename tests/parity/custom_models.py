@@ -69,7 +69,7 @@ class Chain(keras.Model):
         super().__init__(name="chain")
         self.parts = list(parts)
 
-    def call(self, x):
+    def call(self, x, training=None):
         for part in self.parts:
             x = part(x)
         return x

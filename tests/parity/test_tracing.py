@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from keras import layers as L
 from keras import ops
@@ -129,6 +130,23 @@ def test_lambdas_regularizers_modes_and_several_outputs(client):
         assert_same_state(model, expected)
 
 
+class Modeless(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = L.Embedding(7, 3, mask_zero=True), L.BatchNormalization()
+        self.drop, self.attention = L.Dropout(0.5), L.MultiHeadAttention(1, 2, dropout=0.5)
+        self.rnn, self.crop = L.SimpleRNN(4, dropout=0.5), L.CenterCrop(1, 2)
+
+    def call(self, ids):
+        x = self.drop(self.norm(self.drop(self.table(ids))))
+        return self.crop(self.rnn(self.attention(x, x))[:, None, :, None])[:, 0, :, 0]
+
+
+@pytest.mark.full
+def test_a_call_that_takes_no_training_is_fitted_in_inference_mode(client, tmp_path):
+    assert_trains_alike(client, Modeless, IDS, normal(8, 2), tmp_path)
+
+
 class OwnMask(L.Layer):
     def __init__(self):
         super().__init__()
@@ -188,6 +206,22 @@ def test_python_losses_and_metrics(client, tmp_path):
     assert_trains_alike(client, make, normal(8, 5, 2), y, tmp_path, loss=losses, metrics=metrics)
 
 
+def test_equality_and_constants_on_the_left(client, tmp_path):
+    def operators(self, x, training):
+        rare = ops.cast(x == 9, "float32")  # In none of the rows that the guard runs.
+        return ops.sqrt(2.0) * (np.ones(5, "float32") - x * self.w) + rare
+
+    def lopsided(y_true, y_pred):
+        return ops.where(y_true == 1, 3.0, 1.0) * ops.square(y_true - y_pred) / 50
+
+    x = IDS.astype("float32")
+    x[4, 0] = 9
+    y = (IDS % 2).astype("float32")
+    assert_trains_alike(
+        client, lambda: Chain(Custom(operators, w=(5,))), x, y, tmp_path, loss=lopsided
+    )
+
+
 def test_dropout_drops_in_a_traced_fit_only(client):
     model = transformer(rate=0.5)
     model.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy")
@@ -205,6 +239,30 @@ def test_a_position_table_leaves_the_rows_independent(client):
     inner = keras.Model(inputs, inputs + L.Embedding(5, 1)(zero + np.arange(5.0))[:, 0])
     model = keras.Sequential([keras.Input((2, 5)), L.TimeDistributed(inner)])
     parity.assert_same_predictions(client, model, normal(4, 2, 5))
+
+
+def test_a_table_is_read_as_a_traced_models_data_was(client, tmp_path):
+    table = pd.DataFrame(normal(8, 3), columns=["a", "b", "y"])
+    model = Chain(L.Dense(1))
+    model.compile(sgd(), "mse")
+    client.fit(model, client.upload(table, target="y"), **FIT)
+    expected = model(table[["a", "b"]].to_numpy())
+    table[["b", "a"]].to_csv(path := tmp_path / "swapped.csv", index=False)
+    for x in (path, table[["y", "b", "a"]]):
+        assert_close(client.predict(model, x, verbose=0), expected)
+
+
+def test_a_traced_models_inputs_choose_the_columns_and_the_size_of_images(client, tmp_path):
+    table = pd.DataFrame(normal(8, 3), columns=["b", "unused", "a"])
+    a, b = (keras.Input((1,), name=name) for name in "ab")
+    model = keras.Model({"a": a, "b": b}, L.Lambda(lambda pair: pair[0] - pair[1])([a, b]))
+    table.to_csv(path := tmp_path / "table.csv", index=False)
+    for x in (path, table):
+        assert_close(client.predict(model, x, verbose=0)[:, 0], table["a"] - table["b"])
+
+    keras.utils.save_img(path := tmp_path / "grey.png", np.full((4, 4, 3), 9), scale=False)
+    model = keras.Sequential([keras.Input((2, 2, 1)), L.Lambda(ops.sqrt)])
+    assert_close(client.predict(model, [path], verbose=0), np.full((1, 2, 2, 1), 3))
 
 
 def test_callbacks_and_checkpoints_see_the_users_model(client, tmp_path):

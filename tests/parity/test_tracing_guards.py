@@ -3,6 +3,7 @@
 import itertools
 
 import grpc
+import jax
 import keras
 import numpy as np
 import pytest
@@ -72,6 +73,12 @@ CASES = {
     "add_loss: ": lambda: Custom(adds_a_loss),
     r"call: cannot be traced at `self.w.assign_add": lambda: Custom(counts, w=(3,)),
     r"call: cannot be traced at `return x if not": lambda: Custom(branches_on_a_value),
+    "call: cannot be traced at .*custom_gradient": lambda: Custom(
+        lambda _, x, on: ops.custom_gradient(lambda y: (y, lambda upstream: -upstream))(x)
+    ),
+    "call: cannot be traced at .*lax.stop_gradient": lambda: Custom(
+        lambda _, x, on: jax.lax.stop_gradient(x)
+    ),
     r"\S*kernel: its value would become a constant": lambda: Custom(
         lambda self, x, _: self.dense(x) @ ops.transpose(self.dense.kernel), dense=L.Dense(3)
     ),
@@ -108,11 +115,11 @@ def test_refused(client, message):
     x = np.concatenate([normal(9, 3), [[1, 0, 0]]]).astype("float32")  # One row is padded.
     model = Chain(REFUSALS[message]())
     model.compile("sgd", "mse")
-    before = keras.Operation.__call__, keras.Variable.value
+    before = keras.Operation.__call__, keras.Variable.value, keras.KerasTensor.__eq__
     with pytest.raises(fitd.Error, match=message) as refused:
         client.fit(model, x, x, verbose=0)
     assert refused.value.code == grpc.StatusCode.INVALID_ARGUMENT
-    assert (keras.Operation.__call__, keras.Variable.value) == before
+    assert (keras.Operation.__call__, keras.Variable.value, keras.KerasTensor.__eq__) == before
     assert not any(map(is_traced, vars(model.parts[0]).values()))
 
 
@@ -126,6 +133,25 @@ def test_an_overridden_step_is_refused_where_it_would_run(client, method, call):
     with pytest.raises(fitd.Error, match=f"{method}: it is overridden"):
         getattr(client, call)(model, X, X, verbose=0)
     assert client.predict(model, X, verbose=0).shape == (4, 3)
+
+
+def test_a_step_that_is_set_on_the_model_is_refused(client):
+    model = keras.Sequential([keras.Input((3,)), L.Dense(3)])
+    model.compile("sgd", "mse")
+    model.train_step = lambda *_: None
+    with pytest.raises(fitd.Error, match="train_step: it is overridden"):
+        client.fit(model, X, X, verbose=0)
+
+
+def test_a_loss_that_does_more_than_its_call_is_refused(client):
+    class Twice(keras.losses.MeanSquaredError):
+        def __call__(self, *pair, sample_weight=None):
+            return 2 * super().__call__(*pair, sample_weight)
+
+    model = keras.Sequential([keras.Input((3,)), L.Dense(3)])
+    model.compile("sgd", Twice(name="twice"))
+    with pytest.raises(fitd.Error, match='"twice": __call__: '):
+        client.fit(model, X, X, verbose=0)
 
 
 def test_a_loss_that_reads_the_models_weights_is_refused(client):

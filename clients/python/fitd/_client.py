@@ -422,6 +422,9 @@ class Client:
             if not model.built and not _keras.has_code(model):
                 model.build(data.input_shapes(purpose))  # As Keras does on the first batch.
             if _keras.needs_sample(model):
+                if data.follows_model:
+                    outline = Model(self._connection, _keras.outline(model))
+                    purpose = replace(purpose, model=outline.source)
                 _keras.note_sample(model, data.sample(purpose))
         return Model(self._connection, model, fitting=fitting)
 

@@ -62,6 +62,7 @@ def _raw_tensors(*sides: NamedArrays) -> dataset_pb2.RawTensors:
 class Data(ABC):
     stored: Dataset | None = None  # Once it is on the server.
     shuffles = True  # Whether a fit does, unless it is told.
+    follows_model = False  # Whether the purpose's model decides how it is read.
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -186,6 +187,8 @@ class Batches(Data):
 class Files(Data):
     """A path, a file's bytes or a list of images, and perhaps a file of targets."""
 
+    follows_model = True
+
     def __init__(self, connection: Connection, x: Any, y: Any, options: Mapping[str, Any]) -> None:
         super().__init__(connection)
         self._given = x
@@ -245,6 +248,8 @@ class Files(Data):
 
 class Frame(Data):
     """A DataFrame is a table to the server where its column names matter, and else an array."""
+
+    follows_model = True
 
     def __init__(
         self, connection: Connection, x: Any, y: Any, weights: Any, options: Mapping[str, Any]

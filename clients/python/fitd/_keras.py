@@ -76,6 +76,26 @@ def needs_sample(model: Any) -> bool:
     return has_code(model) or scores.has_code(model)
 
 
+def declared_inputs(model: Any) -> Any:
+    """A Functional or Sequential model's, if it has them."""
+    return getattr(getattr(model, "_functional", model), "_inputs_struct", None)
+
+
+def outline(model: Any) -> Any:
+    """A model with its inputs and notes, by which files are read before it can be traced."""
+    keras = sys.modules["keras"]
+
+    def copy(given: Any) -> Any:
+        if given is None:
+            return keras.Input((None,))  # Neither a column nor an image.
+        return keras.Input(given.shape[1:], dtype=given.dtype, name=given.name)
+
+    inputs = keras.tree.map_structure(copy, declared_inputs(model))
+    bare = keras.Model(inputs, [keras.layers.Identity()(x) for x in keras.tree.flatten(inputs)])
+    _notes[bare] = _notes.get(model)
+    return bare
+
+
 def note_sample(model: Any, sample: tuple[NamedArrays, NamedArrays]) -> None:
     _samples[model] = sample
 
@@ -83,7 +103,7 @@ def note_sample(model: Any, sample: tuple[NamedArrays, NamedArrays]) -> None:
 def check_steps(model: Any, use: str) -> None:
     """`use` is "fit", "evaluate" or "predict"."""
     for name in _STEPS[use]:
-        if not is_builtin(getattr(type(model), name)):
+        if name in vars(model) or not is_builtin(getattr(type(model), name)):
             reason = "the server runs Keras's own steps, and none of a client's code"
             raise Refusal(model.name, name, f"it is overridden, but {reason}")
 

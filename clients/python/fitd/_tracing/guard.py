@@ -15,7 +15,7 @@ from keras.src.backend import get_keras_mask
 
 from fitd._keras import Refusal
 from fitd._tracing.rebuild import config_of, plain
-from fitd._tracing.tape import Tape, depends_on_mode, symbols
+from fitd._tracing.tape import Tape, call_as_in_fit, depends_on_mode, symbols
 
 
 def fingerprints(tape: Tape) -> dict[str, str]:
@@ -50,7 +50,10 @@ def fingerprints(tape: Tape) -> dict[str, str]:
 def check_modes(training: Tape, inference: Tape, name: str) -> None:
     for step in inference.steps:
         if step.training and depends_on_mode(step.operation):
-            message = f'"{step.operation.name}" would not stay in training mode in predictions'
+            message = (
+                f'"{step.operation.name}" would not stay in training mode in predictions; give '
+                "the model's `call` a `training` argument, and let that reach the layer"
+            )
             raise Refusal(step.origin, "training=True", message)
     a, b = fingerprints(training), fingerprints(inference)
     if different := [origin for key, origin in (a | b).items() if (key in a) != (key in b)]:
@@ -84,7 +87,7 @@ def run(model: Any, x: Any, training: bool, values: list[tuple[Any, Any]]) -> di
     """Changes no state, so both models draw the same random numbers."""
     with keras.StatelessScope(values, collect_losses=True) as scope, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        outputs = keras.tree.flatten(model(x, training=training))
+        outputs = keras.tree.flatten(call_as_in_fit(model, x, training))
     # An absent mask hides nothing.
     masks = [True if (mask := get_keras_mask(output)) is None else mask for output in outputs]
     return {"outputs": outputs, "masks": masks, "penalties": [sum(scope.losses)]}

@@ -12,6 +12,7 @@ A Functional model has no place for a batch size, a loose variable or a call on 
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
@@ -131,7 +132,9 @@ class Rebuild:
             operation = keras.Model(list(inner.values()), operation(*args, **kwargs))
             args, kwargs = (list({id(x): x for x in given}.values()),), {}
         self.held.append(operation)
-        return operation(*args, **kwargs, training=False)
+        with warnings.catch_warnings():  # Later steps are given their masks as arguments.
+            warnings.filterwarnings("ignore", ".*does not support masking")
+            return operation(*args, **kwargs, training=False)
 
     def _arguments(self, value: Any, twin: Any) -> Any:
         if isinstance(value, keras.KerasTensor):

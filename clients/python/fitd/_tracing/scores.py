@@ -37,6 +37,8 @@ def _traced(score: Any, field: str, target: Any, output: Any) -> dict[str, Any]:
         score = LossFunctionWrapper(score, name=getattr(score, "__name__", None))
     elif not isinstance(score, keras.Loss | keras.Metric):
         score = keras.metrics.MeanMetricWrapper(score, getattr(score, "__name__", None))
+    if not is_builtin(type(score).__call__):
+        raise Refusal(score.name, "__call__", "only a loss's `call` is traced, so override that")
     function = _function_of(score)
     specs = [
         keras.KerasTensor(each.shape, "float32", name=name)

@@ -43,14 +43,26 @@ def is_array(value: Any) -> bool:
     return not symbols(value) and (isinstance(value, np.ndarray) or keras.ops.is_tensor(value))
 
 
+def call_as_in_fit(model: Any, x: Any, training: bool) -> Any:
+    """Keras tells the mode only to a model whose `call` asks for it."""
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def _draws(layer: Any) -> bool:
+    """A recurrent cell has a generator even if it drops nothing."""
+    rates = [getattr(layer, name, True) for name in ("dropout", "recurrent_dropout")]
+    return bool(layer._seed_generators) and any(rates)
+
+
 def depends_on_mode(operation: Any) -> bool:
     """Whether `training` can change what it does."""
     layers = operation._flatten_layers() if isinstance(operation, keras.Layer) else []
     return any(
-        layer._seed_generators
+        _draws(layer)
         or (isinstance(layer, keras.layers.BatchNormalization) and layer.trainable)
         or (layer._call_has_training_arg and ".image_preprocessing." in type(layer).__module__)
         for layer in layers
+        if not isinstance(layer, keras.layers.Resizing | keras.layers.CenterCrop)
     )
 
 
@@ -85,6 +97,12 @@ def _place_of(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(libraries)]
     return f" at `{own[-1].line}` (line {own[-1].lineno})" if own and own[-1].line else ""
+
+
+def _equal(tensor: Any, other: Any) -> Any:
+    """Keras's symbolic tensors compare by identity, so `y == 1` would be the constant False."""
+    is_number = isinstance(other, int | float | np.generic | keras.KerasTensor) or is_array(other)
+    return keras.ops.equal(tensor, other) if is_number else NotImplemented
 
 
 class Tape:
@@ -153,6 +171,9 @@ class Tape:
             (keras.Operation, "symbolic_call", self._record),
             (keras.Layer, "add_loss", add_loss),
             (keras.random.SeedGenerator, "next", draw),
+            (keras.KerasTensor, "__eq__", _equal),
+            # In `constant * x`, JAX leaves it to `x` if this gives no array.
+            (keras.KerasTensor, "__jax_array__", lambda _: object()),
         ]
         self._keras_call = keras.Operation.__call__
         with ExitStack() as patches:
@@ -160,6 +181,9 @@ class Tape:
                 patches.enter_context(
                     patch.object(owner, name, self._own(getattr(owner, name), hook))
                 )
+            patches.enter_context(  # And this makes NumPy do so.
+                patch.object(keras.KerasTensor, "__array_ufunc__", None, create=True)
+            )
             value = property(self._own(keras.Variable.value.fget, read))
             patches.enter_context(patch.object(keras.Variable, "value", value))
             for layer in layers:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ import keras
 import numpy as np
 
 from fitd._arrays import Array, NamedArrays, nest
-from fitd._keras import Refusal
+from fitd._keras import Refusal, declared_inputs
 from fitd._tracing import guard
 from fitd._tracing.rebuild import Rebuild, trace
-from fitd._tracing.tape import LOCK, held_in_inference, nodes_restored
+from fitd._tracing.tape import LOCK, call_as_in_fit, held_in_inference, nodes_restored
 
 _CHECKED_ROWS = 4
 
@@ -37,13 +38,8 @@ def _dtype(array: Array) -> str:
     return kinds.get(array.dtype.kind, "int32" if array.itemsize == 8 else array.dtype.name)
 
 
-def _declared_inputs(model: Any) -> Any:
-    """A Functional or Sequential model's, if it has them."""
-    return getattr(getattr(model, "_functional", model), "_inputs_struct", None)
-
-
 def _made_up_rows(model: Any) -> NamedArrays:
-    inputs = keras.tree.flatten(_declared_inputs(model))
+    inputs = keras.tree.flatten(declared_inputs(model))
     if any(each is None or None in each.shape[1:] for each in inputs):
         message = "its Python code is traced with the data's shapes, so it needs some data as x"
         raise Refusal(model.name, "call", message)
@@ -56,7 +52,7 @@ def _made_up_rows(model: Any) -> NamedArrays:
 
 def _suit(model: Any, x: NamedArrays) -> tuple[Any, Any]:
     """The rows in the structure that the model takes, and a spec for each array."""
-    declared = _declared_inputs(model)
+    declared = declared_inputs(model)
     if declared is None:
         specs = [keras.KerasTensor(a.shape, _dtype(a), name=name or None) for name, a in x]
         structure = nest(x)
@@ -145,9 +141,7 @@ def twin_of(model: Any, x: NamedArrays | None) -> Iterator[Twin]:
         if not all(layer.built for layer in model._flatten_layers()):
             guard.run(model, rows, False, [])  # As in `fit`, the first call builds it.
         layers = model._flatten_layers()
-        tape, other, inference = trace(
-            lambda inputs, training: model(inputs, training=training), specs, layers, model.name
-        )
+        tape, other, inference = trace(partial(call_as_in_fit, model), specs, layers, model.name)
         guard.check_modes(tape, inference, model.name)
         cleanup.enter_context(nodes_restored(layers))
         rebuilt = Rebuild(tape, other, specs, model.name)
