@@ -26,7 +26,7 @@ _DEFAULTS |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "
 _PATIENCE_SECONDS = 60
 _LISTENING = re.compile(r'listening on (\S+:\d+)("})?$', re.MULTILINE)
 # A helper process's report reaches the log, but not the server's exit status.
-_SANITIZER_REPORT = re.compile(r"ERROR: \w+Sanitizer|: runtime error: ")
+_SANITIZER_REPORT = re.compile(r"(ERROR|WARNING): \w+Sanitizer|: runtime error: ")
 
 
 class ServerError(AssertionError):

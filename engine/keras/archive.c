@@ -288,6 +288,14 @@ Status archive_read_config(const char *path, const ModelLimits *limits, Archive 
     return read_file(path, limits, false, archive);
 }
 
+int64_t archive_weight_bytes(const char *path) {
+    zip_t *zip = zip_open(path, ZIP_RDONLY, NULL);
+    zip_stat_t about;
+    const uint64_t bytes = zip && zip_stat(zip, WEIGHTS, 0, &about) == 0 ? about.size : 0;
+    if (zip) zip_discard(zip);
+    return bytes > INT64_MAX ? INT64_MAX : (int64_t)bytes;
+}
+
 Status archive_from_json(const char *json, const ModelLimits *limits, Archive **archive) {
     Status status = OK;
     size_t size = strlen(json);

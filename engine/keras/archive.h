@@ -49,6 +49,12 @@ MUST_CHECK Status archive_read(const char *path, const ModelLimits *limits, Arch
 /* The same as if it had no weights or assets, which is much quicker. */
 MUST_CHECK Status archive_read_config(const char *path, const ModelLimits *limits,
                                       Archive **archive);
+/* The size of the file's weights as its zip declares it, or 0, and the memory that reading takes:
+ * for the HDF5 file, the helper's answer and the tensors. */
+int64_t archive_weight_bytes(const char *path);
+static inline int64_t archive_reading_bytes(int64_t weight_bytes) {
+    return weight_bytes > INT64_MAX / 3 ? INT64_MAX : 3 * weight_bytes;
+}
 MUST_CHECK Status archive_from_json(const char *json, const ModelLimits *limits, Archive **archive);
 
 /* Writes a `.keras` file over `path`. The same content gives the same bytes. */

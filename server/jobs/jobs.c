@@ -148,6 +148,20 @@ static void close_run(void *context, Status outcome) {
     run_destroy(run);
 }
 
+/* A description that cannot be read fails the job when it opens. */
+static int64_t opening_bytes(const Run *run) {
+    Store *store = run->jobs->options.store;
+    Arena arena = {0};
+    const char *description = NULL;
+    Recipe recipe;
+    Status status = store_job_description(store, run->id, &arena, &description);
+    if (!status) status = recipe_from_json(description, &arena, &recipe);
+    const int64_t bytes = status ? 0 : recipe_open_bytes(&recipe, store_files(store));
+    status_free(status);
+    arena_clear(&arena);
+    return bytes;
+}
+
 /* Takes a stored job's run over. */
 static void queue_run(Run *run) {
     Jobs *jobs = run->jobs;
@@ -159,7 +173,7 @@ static void queue_run(Run *run) {
     const PoolRequest request = {.task = &task,
                                  .context = run,
                                  .owner = run->owner,
-                                 .priority = run->priority,
+                                 .priority = run->priority, .open_bytes = opening_bytes(run),
                                  .paused =
                                      run->measured.state == FITD__V1__JOB_STATE__JOB_STATE_PAUSED};
     pthread_mutex_lock(&jobs->lock); /* the run cannot be destroyed while this is held */
@@ -185,20 +199,22 @@ static Status check_room(Jobs *jobs, int64_t wanted) {
                       jobs->options.unfinished_limit);
 }
 
-static Status validate(const Jobs *jobs, const Recipe *recipe, Arena *arena, char **name) {
+/* Without room for the weights, the job finds its faults when it opens. */
+static Status validate(Jobs *jobs, const Recipe *recipe, Arena *arena, char **name) {
     Status status = OK;
-    const Files *files = store_files(jobs->options.store);
     OpenData data = {0};
-    Model *model = NULL;
+    Loan loan = {0};
     Job *job = NULL;
     TRY(cluster_check(jobs->cluster, recipe->options.num_processes));
-    TRY(recipe_open_model(recipe, files, &jobs->options.limits, &model));
-    *name = utf8_clean(model_name(model), NAME_LIMIT, arena);
-    TRY(recipe_make_job(recipe, model, files, NULL, &data, &job));
+    TRY(jobs_read_recipe(jobs, recipe, &loan));
+    TRY(allocated(*name = utf8_clean(model_name(loan.model), NAME_LIMIT, arena)));
+    if (loan.lacks_weights) goto done;
+    status = recipe_make_job(recipe, loan.model, store_files(jobs->options.store), NULL, &data, &job);
+    loan.model = NULL;
     job_destroy(job);
-    TRY(allocated(*name));
 done:
     open_data_release(&data);
+    jobs_repay(jobs, &loan);
     return status;
 }
 

@@ -49,6 +49,19 @@ MUST_CHECK Status jobs_add_progress(Jobs *jobs, Fitd__V1__Job *job, Arena *arena
 /* Brings the gauges of jobs and of the pool up to date. */
 void jobs_measure(Jobs *jobs);
 
+/* A model that is read outside the pool, with memory borrowed from it. It starts zeroed, but for
+ * `needs_weights`, and is repaid whatever the outcome. Where jobs leave no room, the model has only
+ * its config, or with `needs_weights` the reading fails. */
+typedef struct {
+    bool needs_weights, lacks_weights;
+    Model *model; /* repaying destroys it */
+    int64_t bytes;
+} Loan;
+MUST_CHECK Status jobs_read_model(Jobs *jobs, const char *path, const CompileOptions *compile,
+                                  Loan *loan);
+MUST_CHECK Status jobs_read_recipe(Jobs *jobs, const Recipe *recipe, Loan *loan);
+void jobs_repay(Jobs *jobs, Loan *loan);
+
 /* It lasts until `jobs_stop`. */
 Pool *jobs_pool(Jobs *jobs);
 /* `pool_submit` and `pool_cancel`, for work that is not stored. They are safe after `jobs_stop`. */

@@ -95,6 +95,11 @@ Status recipe_open_model(const Recipe *recipe, const Files *files, const ModelLi
     return status ? status : model_create(archive, &recipe->compile, limits, model);
 }
 
+int64_t recipe_open_bytes(const Recipe *recipe, const Files *files) {
+    const char *file = recipe->model.file;
+    return file ? archive_reading_bytes(archive_weight_bytes(files_path(files, file).text)) : 0;
+}
+
 Status recipe_make_job(const Recipe *recipe, Model *model, const Files *files,
                        const JobListener *listener, OpenData *data, Job **job) {
     const Dataset *datasets[DATA_COUNT];

@@ -39,6 +39,9 @@ MUST_CHECK Status recipe_from_json(const char *json, Arena *arena, Recipe *recip
 MUST_CHECK Status recipe_open_model(const Recipe *recipe, const Files *files,
                                     const ModelLimits *limits, Model **model);
 
+/* The memory that it takes. */
+int64_t recipe_open_bytes(const Recipe *recipe, const Files *files);
+
 /* What a job reads. It starts zeroed, and is released after the job is destroyed, even if making
  * the job failed. */
 typedef struct {

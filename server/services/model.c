@@ -28,18 +28,17 @@ done:
 
 static Status end_upload(RpcCall *call) {
     Status status = OK;
-    const ModelLimits *limits = &services_of(call)->limits;
+    Jobs *jobs = services_of(call)->jobs;
     Upload *upload = rpc_state(call);
-    Archive *archive = NULL;
-    Model *model = NULL;
+    Loan loan = {0};
     Fitd__V1__UploadModelResponse response = FITD__V1__UPLOAD_MODEL_RESPONSE__INIT;
     Fitd__V1__Model info = FITD__V1__MODEL__INIT;
     Google__Protobuf__Timestamp now = timestamp_now();
     TRY(upload_seal(upload));
-    TRY(archive_read(upload->draft->path.text, limits, &archive));
-    TRY(model_create(archive, NULL, limits, &model));
-    info.name = utf8_clean(model_name(model), NAME_LIMIT, rpc_scratch(call));
-    model_destroy(model);
+    status = jobs_read_model(jobs, upload->draft->path.text, NULL, &loan);
+    if (!status) info.name = utf8_clean(model_name(loan.model), NAME_LIMIT, rpc_scratch(call));
+    jobs_repay(jobs, &loan);
+    TRY(status);
     TRY(allocated(info.name));
     info.id = upload->draft->digest.text;
     info.size_bytes = upload->expected;
@@ -119,10 +118,11 @@ static Status check_model(RpcCall *call, const void *message) {
     Arena *arena = rpc_scratch(call);
     Fitd__V1__CheckModelResponse response = FITD__V1__CHECK_MODEL_RESPONSE__INIT;
     Recipe recipe = {0};
-    Model *model = NULL;
+    Loan loan = {.needs_weights = true};
     ModelCheck check = {0};
     TRY(request_model(call, request->model, request->compile, &recipe));
-    TRY(recipe_open_model(&recipe, store_files(services->store), &services->limits, &model));
+    TRY(jobs_read_recipe(services->jobs, &recipe, &loan));
+    Model *model = loan.model;
     bool trains = model_is_compiled(model) || recipe.compile.optimizer || recipe.compile.loss ||
                   recipe.compile.metric_count;
     TRY(model_check(model, trains ? USE_FIT : USE_PREDICT, &check));
@@ -142,7 +142,7 @@ static Status check_model(RpcCall *call, const void *message) {
     TRY(ports_to_specs(check.outputs, arena, &response.outputs, &response.n_outputs));
     TRY(rpc_send(call, &response.base));
 done:
-    model_destroy(model);
+    jobs_repay(services->jobs, &loan);
     return status;
 }
 
