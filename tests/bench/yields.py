@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+import fitd
 import workloads
 from bench import print_table, processor
 from fitd.v1 import predict_pb2
@@ -23,20 +24,21 @@ CHECKPOINT_SECONDS = 10  # The server's default, for a model of this size.
 
 
 @contextmanager
-def training(server: Server, work: workloads.Workload, **options: Any) -> Iterator[None]:
-    """Trains without end, with a watcher only for the first report."""
+def training(server: Server, work: workloads.Workload, **options: Any) -> Iterator[fitd.Job]:
+    """Trains without end, from its first report on."""
     work.compile()
     job = server.client.submit(work.model, work.x, work.y, work.batch_size, 10**9, **options)
     if not any(event.kind == "batch" for event in job.events()):
         job.wait()  # Raises the job's error.
-    yield
+    yield job
     assert job.state == "running"
     job.cancel()
 
 
 def costs(server: Server, keras: Any, seconds: float) -> list[list[str]]:
-    with training(server, workloads.mlp(keras)):
-        time.sleep(seconds)
+    with training(server, workloads.mlp(keras)) as job:
+        end = time.monotonic() + seconds
+        next(event for event in job.events() if time.monotonic() > end)
         metrics = server.client.status().metrics
     trained = metrics["fitd_training_seconds_total"]
     saved = metrics.get("fitd_checkpoint_duration_seconds_sum", 0)
