@@ -59,7 +59,8 @@ static inline Range part_range(Part part, int64_t items) {
 int cpu_parts(const Kernel *kernel, int64_t elements);
 
 /* Runs `task` for each of `parts`, which came from `cpu_parts`, on a thread each. A part always has
- * the same thread, so ops that split a tensor alike find their share of it in their own cache. */
+ * the same thread, so ops that split a tensor alike find their share of it in their own cache.
+ * No part may wait for another, since one thread does them all while the team is held up. */
 void cpu_parallel(int parts, void (*task)(const void *context, Part part), const void *context);
 
 /* A KernelImpl's `destroy`, where `prepared` is one allocation. */

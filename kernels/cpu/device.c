@@ -1,4 +1,4 @@
-/* The CPU as a Device: the choice of instruction set, memory, and the team of threads. */
+/* The CPU as a Device: the choice of instruction set, memory, and making a team of threads. */
 #include <dnnl.h>
 #include <inttypes.h>
 #include <omp.h>
@@ -13,24 +13,7 @@
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/cpu.h"
 
-enum {
-    HUGE_PAGE = 2 << 20,
-    PARALLEL_ELEMENTS = 1 << 14,
-};
-
-int cpu_parts(const Kernel *kernel, int64_t elements) {
-    /* All or one: libgomp ends the threads that a smaller team leaves out. */
-    return elements < PARALLEL_ELEMENTS ? 1 : kernel->threads;
-}
-
-void cpu_parallel(int parts, void (*task)(const void *context, Part part), const void *context) {
-    if (parts == 1) {
-        task(context, (Part){0, 1});
-        return;
-    }
-#pragma omp parallel for num_threads(parts) schedule(static, 1)
-    for (int i = 0; i < parts; i++) task(context, (Part){i, parts});
-}
+enum { HUGE_PAGE = 2 << 20 };
 
 void cpu_free_prepared(Kernel *kernel) {
     free(kernel->prepared);
@@ -73,8 +56,7 @@ done:
     return status;
 }
 
-static void set_float_mode(const void *context, Part part) {
-    (void)context, (void)part;
+static void set_float_mode(void) {
     fesetenv(FE_DFL_ENV);
 #ifdef __x86_64__
     _mm_setcsr(_mm_getcsr() | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
@@ -87,7 +69,8 @@ static Status enter(Stream *stream) {
     omp_set_dynamic(0);
     omp_set_max_active_levels(1);
     omp_set_num_threads(stream->threads);
-    cpu_parallel(stream->threads, set_float_mode, NULL);
+#pragma omp parallel if (stream->threads > 1)
+    set_float_mode();
     return OK;
 }
 

@@ -173,7 +173,8 @@ static void queue_run(Run *run) {
     const PoolRequest request = {.task = &task,
                                  .context = run,
                                  .owner = run->owner,
-                                 .priority = run->priority, .open_bytes = opening_bytes(run),
+                                 .priority = run->priority,
+                                 .open_bytes = opening_bytes(run),
                                  .paused =
                                      run->measured.state == FITD__V1__JOB_STATE__JOB_STATE_PAUSED};
     pthread_mutex_lock(&jobs->lock); /* the run cannot be destroyed while this is held */
@@ -209,7 +210,8 @@ static Status validate(Jobs *jobs, const Recipe *recipe, Arena *arena, char **na
     TRY(jobs_read_recipe(jobs, recipe, &loan));
     TRY(allocated(*name = utf8_clean(model_name(loan.model), NAME_LIMIT, arena)));
     if (loan.lacks_weights) goto done;
-    status = recipe_make_job(recipe, loan.model, store_files(jobs->options.store), NULL, &data, &job);
+    status =
+        recipe_make_job(recipe, loan.model, store_files(jobs->options.store), NULL, &data, &job);
     loan.model = NULL;
     job_destroy(job);
 done:

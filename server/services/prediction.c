@@ -73,7 +73,11 @@ static void close_job(void *context, Status outcome) {
 
 static Status start_job(Prediction *p) {
     static const PoolTask task = {.open = open_job, .advance = advance_job, .close = close_job};
-    const PoolRequest request = {.task = &task, .context = p, .urgent = true, .open_bytes = recipe_open_bytes(&p->recipe, store_files(p->services->store))};
+    const PoolRequest request = {
+        .task = &task,
+        .context = p,
+        .urgent = true,
+        .open_bytes = recipe_open_bytes(&p->recipe, store_files(p->services->store))};
     open_data_release(&p->data);
     resident_release(p->resident);
     p->resident = NULL;

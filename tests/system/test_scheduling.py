@@ -123,7 +123,9 @@ def test_a_paused_job_holds_nothing_survives_restarts_and_changes_no_bit(start_s
     for event in wire.watch(server, job_id):
         events.append(event)
         if event.HasField("call"):
-            server.jobs.AnswerCall(job_pb2.AnswerCallRequest(job_id=job_id, sequence=event.sequence))
+            server.jobs.AnswerCall(
+                job_pb2.AnswerCallRequest(job_id=job_id, sequence=event.sequence)
+            )
             if event.call.hook == job_pb2.HOOK_EPOCH_BEGIN:  # Somewhere within the epoch.
                 job.pause()
                 job.resume()
@@ -187,7 +189,9 @@ def test_an_initializer_can_be_interrupted_and_goes_on_to_the_same_bits(start_se
 
     def submit(units):
         dense = [layer("Dense", units=n, kernel_initializer="orthogonal") for n in (units, units)]
-        model = {"json": sequential([4], *dense, layer("Dense", units=300), layer("Dense", units=1))}
+        model = {
+            "json": sequential([4], *dense, layer("Dense", units=300), layer("Dense", units=1))
+        }
         job = wire.submit(server, model=model, compile=STANDSTILL, execution={"seed": 1})
         return wire.watch_until(server, job.id, "log")[0].job_id
 
