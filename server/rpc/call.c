@@ -39,7 +39,10 @@ Status call_post_accept(Rpc *rpc) {
     call->status_text = grpc_empty_slice();
     grpc_call_details_init(&call->details);
     grpc_metadata_array_init(&call->metadata);
-    for (int i = 0; i < OP_COUNT; i++) call->tags[i] = (Tag){call, (Operation)i};
+    for (int i = 0; i < OP_COUNT; i++) {
+        call->tags[i].operation = (Operation)i;
+        call->tags[i].call = call;
+    }
     pthread_mutex_lock(&rpc->lock);
     rpc->calls++;
     pthread_mutex_unlock(&rpc->lock);

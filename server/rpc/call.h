@@ -15,8 +15,9 @@ enum { HANDLER_THREADS = 16 };
 
 typedef enum { OP_ACCEPT, OP_RECEIVE, OP_SEND, OP_CLOSE, OP_COUNT } Operation;
 
+/* `call` is written last and read first, which shows ThreadSanitizer the order that gRPC keeps. */
 typedef struct {
-    RpcCall *call;
+    RpcCall *_Atomic call;
     Operation operation;
 } Tag;
 

@@ -39,15 +39,16 @@ static void *poll_completions(void *context) {
             grpc_completion_queue_next(rpc->queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
         if (event.type != GRPC_OP_COMPLETE) return NULL;
         const Tag *tag = event.tag;
-        if (event.tag == rpc) {
+        RpcCall *call = event.tag == rpc ? NULL : tag->call;
+        if (!call) {
             pthread_mutex_lock(&rpc->lock);
             rpc->shut_down = true;
             pthread_cond_signal(&rpc->drained);
             pthread_mutex_unlock(&rpc->lock);
         } else if (tag->operation == OP_ACCEPT) {
-            call_accepted(tag->call);
+            call_accepted(call);
         } else {
-            call_completed(tag->call, tag->operation, event.success);
+            call_completed(call, tag->operation, event.success);
         }
     }
 }

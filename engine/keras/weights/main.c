@@ -36,7 +36,7 @@ static void set_limit(int resource, int64_t value, bool for_good) {
 }
 
 static void limit_memory(const Input *input, int64_t bytes, bool for_good) {
-#ifdef __SANITIZE_ADDRESS__ /* which reserves terabytes of addresses */
+#if defined __SANITIZE_ADDRESS__ || defined __SANITIZE_THREAD__ /* which reserve terabytes */
     (void)input, (void)bytes, (void)for_good;
 #else
     /* Inflating and converting an array, or growing a file, takes a few times its size. */
