@@ -1,5 +1,6 @@
 """A server with tokens, and its users."""
 
+import os
 import subprocess
 from types import SimpleNamespace
 
@@ -36,6 +37,7 @@ def fitctl(server, *arguments, status=0, **env):
     """All that it prints."""
     command = [BIN / "fitctl", "--server", server.address, *arguments]
     env = {"LC_ALL": "C.UTF-8", **{name: str(value) for name, value in env.items()}}
+    env["TSAN_OPTIONS"] = os.environ.get("TSAN_OPTIONS", "")
     result = subprocess.run(command, capture_output=True, text=True, check=False, env=env)
     assert result.returncode == status, result.stderr
     assert "Sanitizer" not in result.stderr

@@ -140,10 +140,8 @@ def test_a_wrong_value_is_refused(server, client):
     with fails(Code.INVALID_ARGUMENT, "yield_every", "77"):
         wire.submit(server, execution={"yield_every": 77})
     model = json.loads(wire.CLASSIFIER)
-    for name, value in [*itertools.product(["yield_every"], ["often", 0, True, [1]])] + [
-        ("priority", 1.5),
-        ("priority", 2**31),
-    ]:
+    wrong = [("yield_every", value) for value in ("often", 0, True, [1])]
+    for name, value in [*wrong, ("priority", 1.5), ("priority", 2**31)]:
         with pytest.raises(fitd.Error, match=name):
             client.submit(model, *blobs(), **wire.CLASSIFYING, **{name: value})
     job = client.submit(model, *blobs(), **wire.CLASSIFYING, yield_every=2.5, priority=-3)

@@ -251,7 +251,7 @@ class Job:
             raise Error(grpc.StatusCode.CANCELLED, f"job {self.id} was cancelled")
 
     def cancel(self) -> None:
-        """Stops the job for good. A fit that has started keeps its latest weights for `download`."""
+        """Stops the job for good. A fit keeps its latest weights for `download`."""
         self._ask(self._connection.jobs.CancelJob, job_pb2.CancelJobRequest(job_id=self.id))
 
     def pause(self) -> None:
