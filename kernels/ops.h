@@ -226,6 +226,9 @@ typedef struct {
     /* Lets a product or a convolution round its two factors to bfloat16, where that is faster. Sums
      * and operands stay F32. */
     bool bfloat16;
+    /* Input 1 is the same at every step, and no gradient passes through the op. So exact zeros and
+     * ties in its result decide nothing, and a convolution may take a method that blurs them. */
+    bool settled;
 } OpSpec;
 
 const char *op_name(OpKind kind); /* "conv_grad_input" */

@@ -51,10 +51,17 @@ static int space_of(const Value *storage) {
     }
 }
 
+static bool has_fixed_filter(const Task *task, OpKind op) {
+    return task->op == op && task->node->varies && !task->node->inputs[1]->node->varies;
+}
+
 static Status prepare_kernels(Planner *p, Stream *stream) {
     Status status = OK;
     Plan *plan = p->plan;
     TRY(allocated(plan->kernels = ARENA_NEW(&plan->arena, Kernel, p->task_count)));
+    bool trains_through = false; /* whether a gradient passes through any frozen convolution */
+    for (int t = 0; t < p->task_count; t++)
+        trains_through |= has_fixed_filter(&p->tasks[t], OP_CONV_GRAD_INPUT);
     for (const Task *task = p->tasks; task < p->tasks + p->task_count; task++) {
         int count = task->input_count + task->output_count;
         Layout *layouts = ARENA_NEW(&plan->arena, Layout, count);
@@ -69,7 +76,8 @@ static Status prepare_kernels(Planner *p, Stream *stream) {
                        task->output_count,
                        layouts,
                        layouts + task->input_count,
-                       task->node->bfloat16};
+                       task->node->bfloat16,
+                       has_fixed_filter(task, OP_CONV) && !trains_through};
         status = kernel_create(stream, &spec, &plan->kernels[plan->kernel_count++]);
         if (status && *task->node->scope) status = status_context(status, "%s", task->node->scope);
         TRY(status);

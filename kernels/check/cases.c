@@ -295,6 +295,13 @@ static void add_convolutions(CaseList *list) {
         if (cases[i].relu_cap == INFINITY)
             case_conv(list, OP_CONV, cases[i])->inputs.fills[0].kind = FILL_HOLES;
     }
+    static const WindowCase settled[] = {
+        {DIMS(2, 22, 23, 32), 35, .size = {3, 3}, .before = {1, 1}, .after = {1, 1}, .bias = true,
+         .relu_cap = 1},
+        {DIMS(16, 8, 9, 133), 67, .size = {3, 3}, .before = {0, 1}, .after = {2, 0}},
+    };
+    for (int i = 0; i < COUNT_OF(settled); i++)
+        case_conv(list, OP_CONV, settled[i])->settled = true;
 }
 
 static void add_pools(CaseList *list) {

@@ -54,7 +54,7 @@ typedef struct {
         WarpAttributes warp;
     } attributes;
     CheckOperands inputs, outputs;
-    bool bfloat16;
+    bool bfloat16, settled;
     bool in_place;   /* whether output 0 is input 0's memory */
     bool misaligned; /* whether each operand starts one element past an aligned address */
     /* A float may be off by tolerance * (its size + spread * its tensor's root mean square). The

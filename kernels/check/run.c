@@ -34,7 +34,7 @@ typedef struct {
 
 OpSpec check_spec(const CheckCase *c) {
     return (OpSpec){c->kind,           &c->attributes,     c->inputs.count, c->outputs.count,
-                    c->inputs.layouts, c->outputs.layouts, c->bfloat16};
+                    c->inputs.layouts, c->outputs.layouts, c->bfloat16,     c->settled};
 }
 
 bool check_may_use_tf32(const CheckCase *c) {

@@ -6,7 +6,7 @@ KernelTable PER_ISA(cpu_kernels) = {
     [OP_MAP] = IN_ORDER(&KERNEL(map)),
     [OP_REDUCE] = IN_ORDER(&KERNEL(reduce)),
     [OP_MATMUL] = IN_ORDER(&onednn_bfloat16, &KERNEL(matmul), &onednn_matmul),
-    [OP_CONV] = IN_ORDER(&onednn_bfloat16, &KERNEL(conv), &onednn_conv),
+    [OP_CONV] = IN_ORDER(&onednn_bfloat16, &KERNEL(winograd), &KERNEL(conv), &onednn_conv),
     [OP_CONV_GRAD_INPUT] = IN_ORDER(&onednn_bfloat16, &KERNEL(winograd_grad_input),
                                     &onednn_conv_grad_input),
     [OP_CONV_GRAD_FILTER] = IN_ORDER(&onednn_bfloat16, &KERNEL(winograd_grad_filter),

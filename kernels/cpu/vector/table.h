@@ -6,7 +6,7 @@
 
 #define KERNEL(name) PER_ISA(cpu_##name)
 
-extern const KernelImpl KERNEL(map), KERNEL(reduce), KERNEL(matmul), KERNEL(conv),
+extern const KernelImpl KERNEL(map), KERNEL(reduce), KERNEL(matmul), KERNEL(conv), KERNEL(winograd),
     KERNEL(winograd_grad_input), KERNEL(winograd_grad_filter), KERNEL(depthwise_grad_filter),
     KERNEL(pool), KERNEL(pool_grad), KERNEL(batch_norm), KERNEL(batch_norm_grad), KERNEL(softmax),
     KERNEL(gather), KERNEL(update), KERNEL(sum_rows), KERNEL(scatter), KERNEL(update_rows);

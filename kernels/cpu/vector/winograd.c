@@ -1,14 +1,14 @@
-/* The gradients of 3x3 convolutions with stride 1, by Winograd's minimal filtering, which takes a
- * quarter of the multiplications.
+/* 3x3 convolutions with stride 1 and their gradients, by Winograd's minimal filtering, which takes
+ * a quarter of the multiplications.
  *
  * Along one axis, 4 values of dy and 3 weights are polynomials whose product is 6 values of dx. So
  * both are evaluated at 6 points, multiplied there, and the result is interpolated. On two axes a
  * tile has 36 points, and summing over channels makes each point a matrix product. The filter's
- * gradient runs the same steps transposed.
+ * gradient and the forward pass run the same steps transposed.
  *
- * The forward pass stays direct. This method leaves rounding noise where a direct sum gives exact
- * zeros and ties, as on an image's blank background, and a ReLU or a max pool after it would then
- * choose differently from Keras. */
+ * A forward pass that a gradient will come back through stays direct. This method leaves rounding
+ * noise where a direct sum gives exact zeros and ties, as on an image's blank background, and the
+ * gradient of a ReLU or a max pool would then choose differently from Keras. */
 #include "kernels/cpu/vector/product.h"
 #include "kernels/cpu/vector/table.h"
 #include "kernels/cpu/vector/window.h"
@@ -22,6 +22,10 @@ enum {
     LEAST_TILES = 64, /* to pay for transforming a filter */
     LEAST_CHANNELS = 12,
     MOST_CHANNEL_PAIRS = 256 * 256,
+    /* A settled filter is transformed once for many steps, so it may be larger. */
+    LEAST_FORWARD_CHANNELS = 32,
+    MOST_FORWARD_PAIRS = 512 * 512,
+    PANEL_DEPTH = 128,
 };
 
 /* The points are 0, A, -A, B, -B and infinity. With A B near 1, errors are a few times smaller than
@@ -34,7 +38,7 @@ static const float A = 0.625F, B = 1.5F;
 #define SCALE_A (1 / (2 * A2 * (A2 - B2)))
 #define SCALE_B (1 / (2 * B2 * (B2 - A2)))
 
-typedef enum { FROM_DY, FROM_X, FROM_FILTER, TO_DX, TO_DFILTER } Transform;
+typedef enum { FROM_DY, FROM_X, FROM_FILTER, TO_DX, TO_DFILTER, TO_Y } Transform;
 
 INLINE void spread_pairs(Vec *v, Vec even_a, Vec odd_a, Vec even_b, Vec odd_b) {
     v[1] = even_a + odd_a;
@@ -74,6 +78,12 @@ INLINE void transform_line(Transform transform, Vec v[SPAN]) {
         v[1] = odd_a * SCALE_A + odd_b * SCALE_B;
         v[2] = v5 + even_a * (A2 * SCALE_A) + even_b * (B2 * SCALE_B);
         break;
+    case TO_Y:
+        v[0] = v0 + even_a + even_b;
+        v[1] = odd_a + odd_b;
+        v[2] = even_a * A2 + even_b * B2;
+        v[3] = v5 + odd_a * A2 + odd_b * B2;
+        break;
     }
 }
 
@@ -83,16 +93,19 @@ typedef struct {
     int64_t corner, down, across; /* offsets from `base` */
     Range rows, columns;
     int lanes;
+    const float *bias; /* these two are for TO_Y; it may be NULL */
+    float relu_cap;
 } Square;
 
 INLINE Square whole_square(float *first, int64_t step, int side, int lanes) {
-    return (Square){first, 0, step * side, step, {0, side}, {0, side}, lanes};
+    return (Square){first, 0, step * side, step, {0, side}, {0, side}, .lanes = lanes};
 }
 
 /* The caller's constants decide which tests remain. TO_DX adds to what is there. */
 INLINE void transform_square(Transform transform, Square from, Square to) {
     const int in = transform == FROM_DY ? SIDE : transform == FROM_FILTER ? TAPS : SPAN;
-    const int out = transform == TO_DFILTER ? TAPS : SPAN;
+    const int out = transform == TO_DFILTER ? TAPS : transform == TO_Y ? SIDE : SPAN;
+    const Vec bias = transform == TO_Y && to.bias ? vec_load_first(to.bias, to.lanes) : (Vec){0};
     Vec rows[SPAN][SPAN];
     FOR_UNROLLED (r, in) {
         FOR_UNROLLED (c, SPAN) rows[r][c] = (Vec){0};
@@ -113,6 +126,7 @@ INLINE void transform_square(Transform transform, Square from, Square to) {
             if (!range_has(to.rows, r)) continue;
             float *at = to.base + (to.corner + r * to.down + c * to.across);
             if (transform == TO_DX) column[r] += vec_load_first(at, to.lanes);
+            if (transform == TO_Y) column[r] = vec_activate(column[r] + bias, to.relu_cap);
             vec_store_first(at, column[r], to.lanes);
         }
     }
@@ -143,15 +157,17 @@ static Image image_of(const Shape *shape, int64_t pad_top, int64_t pad_left) {
 static Winograd winograd_of(const OpSpec *spec, int threads) {
     const int32_t *pad = ((const ConvAttributes *)spec->attributes)->window.pad_before;
     const bool to_input = spec->kind == OP_CONV_GRAD_INPUT;
+    const bool to_filter = spec->kind == OP_CONV_GRAD_FILTER;
+    const Layout *y = spec->kind == OP_CONV ? spec->outputs : &spec->inputs[to_filter];
     Winograd w = {.x = image_of(&(to_input ? spec->outputs : spec->inputs)->shape, pad[0], pad[1]),
-                  .y = image_of(&spec->inputs[!to_input].shape, 0, 0)};
+                  .y = image_of(&y->shape, 0, 0)};
     w.down = ceil_div(w.y.height, SIDE);
     w.across = ceil_div(w.y.width, SIDE);
     w.tiles = spec->inputs->shape.dims[0] * w.down * w.across;
     w.workers = (int)min_i64(threads, ceil_div(w.tiles, BLOCK));
     w.filter_floats = w.x.padded * w.y.padded + LANES; /* at one point */
     w.worker_floats =
-        POINTS * (w.x.point_stride + w.y.point_stride + (to_input ? 0 : w.filter_floats));
+        POINTS * (w.x.point_stride + w.y.point_stride + (to_filter ? w.filter_floats : 0));
     return w;
 }
 
@@ -164,8 +180,11 @@ static bool supports(const Device *device, const OpSpec *spec) {
         if (window->size[i] != TAPS || window->stride[i] != 1 || window->dilation[i] != 1)
             return false;
     const Winograd w = winograd_of(spec, 1);
-    return w.tiles >= LEAST_TILES && min_i64(w.x.channels, w.y.channels) >= LEAST_CHANNELS &&
-           w.x.channels * w.y.channels <= MOST_CHANNEL_PAIRS &&
+    const bool forward = spec->kind == OP_CONV;
+    const int64_t least = forward ? LEAST_FORWARD_CHANNELS : LEAST_CHANNELS;
+    return (spec->settled || !forward) && w.tiles >= LEAST_TILES &&
+           min_i64(w.x.channels, w.y.channels) >= least &&
+           w.x.channels * w.y.channels <= (forward ? MOST_FORWARD_PAIRS : MOST_CHANNEL_PAIRS) &&
            2 * w.down * w.across * POINTS <= w.y.height * w.y.width * TAPS * TAPS;
 }
 
@@ -173,7 +192,7 @@ static Status prepare(Stream *stream, Kernel *kernel) {
     (void)stream;
     const Winograd w = winograd_of(&kernel->spec, kernel->threads);
     kernel->scratch_bytes = w.workers * w.worker_floats * (int64_t)sizeof(float);
-    if (kernel->spec.kind == OP_CONV_GRAD_INPUT)
+    if (kernel->spec.kind != OP_CONV_GRAD_FILTER)
         kernel->packed_bytes = POINTS * w.filter_floats * (int64_t)sizeof(float);
     return OK;
 }
@@ -191,7 +210,7 @@ INLINE Square tile_pixels(const Winograd *w, const Image *image, int64_t tile, i
                     image->channels,
                     steps_within(top, 1, side, image->height),
                     steps_within(left, 1, side, image->width),
-                    LANES};
+                    .lanes = LANES};
 }
 
 /* Transforms all channels of one tile, in either direction. */
@@ -199,10 +218,11 @@ INLINE void transform_tile(Transform transform, const Image *image, Square pixel
     for (int64_t c = 0; c < image->channels; c += LANES, pixels.corner += LANES) {
         const Square at_points = whole_square(points + c, image->point_stride, SPAN, LANES);
         pixels.lanes = vec_count(image->channels - c);
-        if (transform == TO_DX)
+        if (transform == TO_DX || transform == TO_Y)
             transform_square(transform, at_points, pixels);
         else
             transform_square(transform, pixels, at_points);
+        if (pixels.bias) pixels.bias += pixels.lanes;
     }
 }
 
@@ -213,6 +233,10 @@ INLINE void transform_block(const Winograd *w, Transform transform, Range tiles,
         const Square pixels = tile_pixels(w, &image, tile, transform == FROM_X ? SPAN : SIDE, &row);
         transform_tile(transform, &image, pixels, points);
     }
+}
+
+static void transform_x(const Winograd *w, Range tiles, float *points) {
+    transform_block(w, FROM_X, tiles, points);
 }
 
 static void transform_dy(const Winograd *w, Range tiles, float *points) {
@@ -303,7 +327,7 @@ static void grad_filter_part(const void *context, Part part) {
     float *x = sums + POINTS * w->filter_floats, *dy = x + POINTS * w->x.point_stride;
     for (int64_t tile = share.begin; tile < share.end; tile += BLOCK) {
         const Range tiles = {tile, min_i64(tile + BLOCK, share.end)};
-        transform_block(w, FROM_X, tiles, x);
+        transform_x(w, tiles, x);
         transform_dy(w, tiles, dy);
         for (int64_t point = 0; point < POINTS; point++)
             for (int64_t f = 0; f < w->y.padded; f += PANEL)
@@ -337,19 +361,88 @@ static void finish_filter_part(const void *context, Part part) {
     }
 }
 
+/* At each point the packed filter is cut into panels of (channels, some filters). */
+static void pack_forward_part(const void *context, Part part) {
+    const Winograd *w = context;
+    const int64_t channels = w->x.channels, filters = w->y.channels;
+    const Range share = part_range(part, channels);
+    for (int64_t c = share.begin; c < share.end; c++) {
+        for (int64_t f = 0; f < filters; f += LANES) {
+            const int64_t panel = f / PANEL * PANEL, width = panel_columns(w->y.padded, panel);
+            float *taps = (float *)w->call->inputs[1] + c * filters + f;
+            float *packed = (float *)w->call->packed + panel * channels + c * width + (f - panel);
+            transform_square(FROM_FILTER,
+                             whole_square(taps, channels * filters, TAPS, vec_count(filters - f)),
+                             whole_square(packed, w->filter_floats, SPAN, LANES));
+        }
+    }
+}
+
+/* The filter is read in order, and is too large for the cache, so each piece fetches the next. */
+static void multiply_point(const Winograd *w, int64_t point, int64_t tiles, const float *x,
+                           float *y) {
+    const float *filter = (const float *)w->call->packed + point * w->filter_floats;
+    for (int64_t f = 0; f < w->y.padded; f += PANEL) {
+        const int width = panel_columns(w->y.padded, f);
+        for (int64_t c = 0; c < w->x.channels; c += PANEL_DEPTH) {
+            const int64_t depth = min_i64(PANEL_DEPTH, w->x.channels - c);
+            const int64_t lines = depth * width * (int64_t)sizeof(float) / CACHE_LINE;
+            Ahead next = {(const char *)(filter + depth * width), point + 1 < POINTS ? lines : 0,
+                          ceil_div(lines, ceil_div(tiles, PRODUCT_ROWS))};
+            product_run(&(Product){tiles, 1, depth, width, .a = x + c, .a_row = w->x.padded,
+                                   .a_step = 1, .b = filter, .b_step = width, .c = y + f,
+                                   .c_row = w->y.padded, .accumulate = c > 0, .ahead = &next,
+                                   .ahead_count = 1});
+            filter += depth * width;
+        }
+    }
+}
+
+static void forward_part(const void *context, Part part) {
+    const Winograd *w = context;
+    if (part.index >= w->workers) return;
+    const OpSpec *spec = &w->call->kernel->spec;
+    const Range share = part_range((Part){part.index, w->workers}, w->tiles);
+    const int blocks = (int)ceil_div(range_size(share), BLOCK);
+    float *x = (float *)w->call->scratch + part.index * w->worker_floats;
+    float *y = x + POINTS * w->x.point_stride;
+    for (int block = 0; block < blocks; block++) {
+        const Range within = part_range((Part){block, blocks}, range_size(share));
+        const Range tiles = {share.begin + within.begin, share.begin + within.end};
+        transform_x(w, tiles, x);
+        for (int64_t point = 0; point < POINTS; point++)
+            multiply_point(w, point, range_size(tiles), x + point * w->x.point_stride,
+                           y + point * w->y.point_stride);
+        for (int64_t tile = tiles.begin, row = 0; tile < tiles.end; tile++) {
+            Square pixels = tile_pixels(w, &w->y, tile, SIDE, &row);
+            pixels.bias = spec->input_count == 3 ? w->call->inputs[2] : NULL;
+            pixels.relu_cap = ((const ConvAttributes *)spec->attributes)->activation.relu_cap;
+            transform_tile(TO_Y, &w->y, pixels, y + (tile - tiles.begin) * w->y.padded);
+        }
+    }
+}
+
 static Winograd winograd_of_call(const Call *call) {
     const bool to_input = call->kernel->spec.kind == OP_CONV_GRAD_INPUT;
     Winograd w = winograd_of(&call->kernel->spec, call->kernel->threads);
     w.call = call;
     w.x.pixels = to_input ? call->outputs[0] : call->inputs[0];
-    w.y.pixels = call->inputs[!to_input];
+    w.y.pixels = call->kernel->spec.kind == OP_CONV ? call->outputs[0] : call->inputs[!to_input];
     return w;
 }
 
 static Status pack(Stream *stream, const Call *call) {
     (void)stream;
     const Winograd w = winograd_of_call(call);
-    cpu_parallel(cpu_parts(call->kernel, POINTS * w.filter_floats), pack_part, &w);
+    cpu_parallel(cpu_parts(call->kernel, POINTS * w.filter_floats),
+                 call->kernel->spec.kind == OP_CONV ? pack_forward_part : pack_part, &w);
+    return OK;
+}
+
+static Status launch_forward(Stream *stream, const Call *call) {
+    (void)stream;
+    const Winograd w = winograd_of_call(call);
+    cpu_parallel(call->kernel->threads, forward_part, &w);
     return OK;
 }
 
@@ -368,6 +461,8 @@ static Status launch_grad_filter(Stream *stream, const Call *call) {
     return OK;
 }
 
+const KernelImpl KERNEL(winograd) = {"Winograd conv", supports, prepare, .pack = pack,
+                                     .launch = launch_forward};
 const KernelImpl KERNEL(winograd_grad_input) = {"Winograd conv_grad_input", supports, prepare,
                                                 .pack = pack, .launch = launch_grad_input};
 const KernelImpl KERNEL(winograd_grad_filter) = {"Winograd conv_grad_filter", supports, prepare,

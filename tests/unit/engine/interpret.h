@@ -110,7 +110,7 @@ static void interpret_node(Interpreter *in, const Node *node) {
                                                        data[2 % inputs][i]);
     } else {
         OpSpec spec = {node->op, node->attributes, inputs, count - inputs,
-                       layouts,  layouts + inputs, false};
+                       layouts,  layouts + inputs, false,  false};
         ReduceAttributes reduce;
         if (node->op == OP_REDUCE) {
             reduce = *(const ReduceAttributes *)node->attributes;

@@ -80,6 +80,7 @@ static void check_op(Arena *arena, const Forward *f, OpKind kind, const Operand 
     }
     const OpSpec spec = {kind,           &f->op.attributes, operand_count,
                          gradient_count, layouts,           f->op.inputs.layouts + first,
+                         false,
                          false};
     reference_run(&spec, data.inputs, data.outputs);
     for (int k = 0; k < gradient_count; k++) expect_gradient(f, first + k, data.outputs[k]);
