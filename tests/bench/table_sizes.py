@@ -1,10 +1,13 @@
-"""Times sparse_adam on the `embedding` workload's model with 1 and 10 million rows, in turns.
+"""Times sparse_adam on the `embedding` workload's model with 1 and 10 million rows.
 
-It needs 16 GB of memory. The model goes as JSON and each job is cancelled, so no table is saved.
+The two jobs run together, so they take turns on the cores, and the machine's drift meets both alike.
+It needs 16 GB of memory. The server is killed at the end, so no table is saved.
 """
 
+import itertools
 import statistics
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +16,8 @@ import numpy as np
 import fitd
 from harness import Server
 
-SIZES, ROUNDS, EPOCHS, STEPS, BATCH_SIZE = (1_000_000, 10_000_000), 3, 4, 256, 256
+SIZES, EPOCHS, STEPS, BATCH_SIZE = (1_000_000, 10_000_000), 40, 256, 256
+FLAGS = "--device", "cpu", "--checkpoint-interval", 3600
 
 
 def model_of(words: int) -> dict[str, Any]:
@@ -31,26 +35,26 @@ def model_of(words: int) -> dict[str, Any]:
     }
 
 
-def step_ms(client: fitd.Client, words: int) -> list[float]:
+def start(client: fitd.Client, words: int) -> fitd.Job:
     random, rows = np.random.default_rng(0), STEPS * BATCH_SIZE
     x, y = random.integers(0, words, (rows, 20), np.int32), random.integers(0, 2, (rows, 1))
-    job = client.submit(model_of(words), x, y, BATCH_SIZE, epochs=1_000_000)
-    ends = []
-    for event in job.events():
-        if event.kind == "epoch":
-            ends.append(event.time.timestamp())
-            if len(ends) == EPOCHS:
-                job.cancel()
-    if len(ends) < EPOCHS:
-        job.wait()  # Raises the job's error.
-    return list(1e3 * np.diff(ends[:EPOCHS]) / STEPS)
+    return client.submit(model_of(words), x, y, BATCH_SIZE, 10**6, threads=client.status().cores)
+
+
+def epochs_of(job: fitd.Job) -> Iterator[fitd.Event]:
+    yield from (event for event in job.events() if event.kind == "epoch")
+    job.wait()  # Raises the job's error.
 
 
 def main() -> None:
-    times: dict[int, list[float]] = {words: [] for words in SIZES}
-    with tempfile.TemporaryDirectory() as place, Server(Path(place), "--device", "cpu") as server:
-        for words in SIZES * ROUNDS:
-            times[words] += step_ms(server.client, words)
+    with tempfile.TemporaryDirectory() as place, Server(Path(place), *FLAGS) as server:
+        streams = {words: epochs_of(start(server.client, words)) for words in SIZES}
+        both_run = max(next(epochs).time for epochs in streams.values())
+        times = {}
+        for words, epochs in streams.items():
+            timed = itertools.islice((event for event in epochs if event.time > both_run), EPOCHS)
+            times[words] = [1e3 * (event.seconds or 0) / STEPS for event in timed]
+        server.kill()
     smallest = statistics.median(times[SIZES[0]])
     for words, each in times.items():
         median, spread = statistics.median(each), f"{min(each):.3f} to {max(each):.3f}"

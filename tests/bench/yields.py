@@ -1,7 +1,6 @@
 """What yields and checkpoints cost a fit, and how long a small prediction waits beside one."""
 
 import argparse
-import os
 import sys
 import tempfile
 import time
@@ -92,7 +91,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench yields", description=__doc__)
     parser.add_argument("--seconds", type=float, default=6, help="of each series; 6 by default")
     seconds = parser.parse_args().seconds
-    os.environ.update(KERAS_BACKEND="jax", JAX_PLATFORMS="cpu")
     import keras
 
     rows = [["Measure", "Result", "Limit", "Met"]]
