@@ -29,7 +29,7 @@ typedef enum {
 
 int dtype_size(DType dtype);
 bool dtype_is_float(DType dtype);
-const char *dtype_name(DType dtype); /* NumPy's: "float32" */
+const char *dtype_name(DType dtype);                  /* NumPy's: "float32" */
 bool dtype_from_name(const char *name, DType *dtype); /* of numbers only */
 
 typedef struct {

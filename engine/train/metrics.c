@@ -209,7 +209,7 @@ const Catalog metric_catalog = CATALOG("keras.metrics", metrics);
 static const char *const loss_names[] = {
     "Huber huber LogCosh log_cosh Dice dice Tversky tversky kld KLD crossentropy ce",
     "BinaryFocalCrossentropy binary_focal_crossentropy",
-    "CategoricalFocalCrossentropy categorical_focal_crossentropy",
+    "CategoricalFocalCrossentropy categorical_focal_crossentropy LossFunctionWrapper",
 };
 static const Catalog only_losses = CATALOG("keras.losses", loss_names);
 

@@ -124,7 +124,12 @@ def test_execution_settings_come_from_the_model(server, client):
     job = client.fit(model, X, Y, batch_size=2, seed=0, threads=1).job
     used = server.jobs.GetJob(job_pb2.GetJobRequest(job_id=job.id)).job.execution
     assert used == job_pb2.ExecutionOptions(
-        seed=0, steps_per_execution=6, unrolled_steps_per_execution=3, threads=1
+        seed=0,
+        steps_per_execution=6,
+        unrolled_steps_per_execution=3,
+        threads=1,
+        yield_every="YIELD_EVERY_AUTO",
+        num_processes=1,
     )
 
 

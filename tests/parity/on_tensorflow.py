@@ -1,4 +1,4 @@
-"""The cases of test_strings.py. To run some alone, against a server:
+"""The cases of test_string_layers.py. To run some alone, against a server:
 
 KERAS_BACKEND=tensorflow CASES=adapt python tests/parity/on_tensorflow.py ADDRESS
 """

@@ -1,9 +1,7 @@
 """A disk that fills up, and the settings that free it."""
 
-import os
 import resource
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -34,10 +32,11 @@ def cramped(tmp_path):
 
 
 def fill(server):
-    with suppress(OSError), (server.disk / "filler").open("ab", buffering=0) as file:
+    """To the last block. A running job may free the server's reserve at once."""
+    full = pytest.raises(OSError, match="No space left")
+    with full, (server.disk / "filler").open("ab", buffering=0) as file:
         while True:
             file.write(bytes(4096))
-    assert os.statvfs(server.disk).f_bavail == 0
 
 
 def test_a_fit_that_is_under_way_keeps_its_result_on_a_full_disk(cramped):

@@ -310,7 +310,9 @@ def test_bar_fits_the_terminal(fitctl, columns):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, columns))
     screen = b""
-    with fitctl.start(*ENDLESS, "--metrics", "accuracy,acc,crossentropy", stdout=theirs) as process:
+    with fitctl.start(
+        *ENDLESS, "--metrics", "accuracy,acc,sparse_categorical_crossentropy", stdout=theirs
+    ) as process:
         os.close(theirs)
         while screen.count(b"\rEpoch") < 3:
             screen += os.read(ours, 4096)
@@ -350,7 +352,7 @@ def test_a_failed_job_fails_the_command_and_keeps_the_old_file(fitctl):
 
 def test_mistakes_are_found_before_a_job_starts(fitctl, client):
     np.save("few.npy", Y[:5])
-    np.save("words.npy", np.array(["a"]))
+    np.save("words.npy", np.array(["a"] * 200))
     np.save("objects.npy", np.array([None]))
     np.save("records.npy", np.zeros(2, "f4,i4"))
     np.save("none.npy", X[:0])
@@ -378,7 +380,7 @@ def test_mistakes_are_found_before_a_job_starts(fitctl, client):
         "pipe": "not a regular file",
         "x.npy": "--y FILE",
         "x.npy --y few.npy": "5 rows, and x[0] has 200",
-        "x.npy --y words.npy": "words.npy: y: the array holds text",
+        "x.npy --y words.npy": "words.npy: y[0]: it holds strings",
         "objects.npy": "Python objects",
         "records.npy": "named fields",
         "none.npy": "empty",

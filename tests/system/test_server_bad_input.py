@@ -102,7 +102,7 @@ def test_other_calls_on_a_job(unchanged):
             call(unchanged, "nothing")
     with fails(Code.INVALID_ARGUMENT, "after_sequence"):
         list(wire.watch(unchanged, "nothing", after=-1))
-    with fails(Code.INVALID_ARGUMENT, "fit or evaluate"):
+    with fails(Code.INVALID_ARGUMENT, "fit, evaluate or predict"):
         unchanged.jobs.SubmitJob(job_pb2.SubmitJobRequest())
 
 

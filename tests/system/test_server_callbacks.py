@@ -37,7 +37,7 @@ def warnings(events):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("TensorBoard", '"TensorBoard" is unknown'),
+        ("RemoteMonitor", '"RemoteMonitor" is unknown'),
         ("{", "not valid JSON"),
         ("", "is unknown"),
         ('{"config": {}}', "class_name"),

@@ -31,6 +31,8 @@ def grpcurl(server, *words, request=None):
 def test_grpcurl_finds_every_service_with_its_comments(server):
     assert set(grpcurl(server, "list").split()) == {
         *(service.full_name for service in SERVICES),
+        "fitd.v1.AdaptService",
+        "fitd.v1.AugmentationService",
         "fitd.v1.ServerService",
         "fitd.v1.ServingService",
         "inference.GRPCInferenceService",

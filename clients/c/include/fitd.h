@@ -610,7 +610,6 @@ FITD_CALL fitd_error *fitd_list_published_models(fitd_client *client, size_t lim
 /* With version 0, the whole name. */
 FITD_CALL fitd_error *fitd_unpublish_model(fitd_client *client, const char *name, int64_t version);
 
-
 #ifdef __cplusplus
 }
 #endif

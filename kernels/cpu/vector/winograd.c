@@ -25,7 +25,7 @@ enum {
     /* A settled filter is transformed once for many steps, so it may be larger. */
     LEAST_FORWARD_CHANNELS = 32,
     MOST_FORWARD_PAIRS = 512 * 512,
-    PANEL_DEPTH = 128,
+    PANEL_DEPTH = 64, /* the last transform magnifies rounding, so sums are kept short */
 };
 
 /* The points are 0, A, -A, B, -B and infinity. With A B near 1, errors are a few times smaller than

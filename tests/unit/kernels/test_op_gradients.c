@@ -78,10 +78,10 @@ static void check_op(Arena *arena, const Forward *f, OpKind kind, const Operand 
         data.outputs[k] = ARENA_NEW(arena, double, size_of(&f->op.inputs, first + k));
         assert_non_null(data.outputs[k]);
     }
-    const OpSpec spec = {kind,           &f->op.attributes, operand_count,
-                         gradient_count, layouts,           f->op.inputs.layouts + first,
-                         false,
-                         false};
+    const OpSpec spec = {kind,          &f->op.attributes,
+                         operand_count, gradient_count,
+                         layouts,       f->op.inputs.layouts + first,
+                         false,         false};
     reference_run(&spec, data.inputs, data.outputs);
     for (int k = 0; k < gradient_count; k++) expect_gradient(f, first + k, data.outputs[k]);
 }
