@@ -502,7 +502,7 @@ int main(int argc, char **argv) {
     if (!status && session.version) {
         printf("fitctl %s\n", fitd_version());
         terminal_json(&session.terminal, json_pack("{ss}", "version", fitd_version()));
-    } else if (!status && session.help) {
+    } else if (!status && (session.help || !command)) {
         print_help(&session, command);
     } else if (!status) {
         status = run(&session, command);

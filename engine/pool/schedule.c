@@ -10,6 +10,7 @@
  * The last two change places for a moment whenever urgent tasks have kept the rest waiting. */
 #include "engine/pool/schedule.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -111,6 +112,7 @@ static void book(Account *account, int64_t bytes, bool passing) {
 }
 
 static void admit(Schedule *s, Entry *e) {
+    assert(e->seat); /* it was opened on one */
     e->admitted = true;
     e->passed = !e->request.urgent && (s->memory.awaited || e->seat->memory.awaited);
     e->booked = (JobNeeds){.host_bytes = host_bytes(s, e), .device_bytes = e->needs.device_bytes};

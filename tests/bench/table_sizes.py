@@ -1,6 +1,6 @@
 """Times sparse_adam on the `embedding` workload's model with 1 and 10 million rows.
 
-The two jobs run together, so they take turns on the cores, and the machine's drift meets both alike.
+The two jobs take turns on the cores, so the machine's drift meets both alike.
 It needs 16 GB of memory. The server is killed at the end, so no table is saved.
 """
 

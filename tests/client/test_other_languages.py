@@ -15,7 +15,8 @@ DEBIANS_PACKAGES = "/usr/share/gocode"
 
 
 def test_grpcurl(server):
-    done = subprocess.run([EXAMPLES / "grpcurl.sh", server.address], capture_output=True, text=True)
+    command = [EXAMPLES / "grpcurl.sh", server.address]
+    done = subprocess.run(command, check=False, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count('"value"') >= 100  # Each epoch's loss.
     assert json.loads(done.stdout)["outputs"][0]["values"] == [pytest.approx(21, abs=0.05)]

@@ -20,8 +20,10 @@ import fitd
 with fitd.serve(device="cpu") as client:
     line = [[-1.0], [1.0]], [[-1.0], [3.0]]
     job = client.fit("model.json", *line, epochs=300, verbose=0, optimizer="sgd", loss="mse").job
-    print(f"at 10: {client.predict(job, [[10.0]], verbose=0).item():.0f}", fitd.__file__, flush=True)
-    subprocess.run("./example", env={"FITD_SERVER": client.address, "FITD_TOKEN": client.token}, check=True)
+    answer = client.predict(job, [[10.0]], verbose=0).item()
+    print(f"at 10: {answer:.0f}", fitd.__file__, flush=True)
+    env = {"FITD_SERVER": client.address, "FITD_TOKEN": client.token}
+    subprocess.run("./example", env=env, check=True)
 """
 
 
