@@ -6,7 +6,6 @@ the batch, and what a rank sends.
 
 import argparse
 import math
-import os
 import re
 import statistics
 import tempfile
@@ -24,6 +23,8 @@ SETTINGS = {
     "1 rank of 2 threads": (1, 2),
     "2 ranks of 1 thread": (2, 1),
 }
+# Each does a rank's share and waits for nobody, which shows what the two cores can give.
+APART = "2 separate halves"
 # Assumed, not measured: bytes a second, and the seconds of one message.
 LINKS = {"shared memory": (5e9, 2e-6), "10 Gbit Ethernet": (1.1e9, 30e-6)}
 
@@ -41,7 +42,6 @@ def step_ms(job: fitd.Job, steps: int) -> list[float]:
 
 
 def measure(client: fitd.Client, rounds: int, epochs: int) -> None:
-    os.environ["KERAS_BACKEND"] = "jax"
     import keras
 
     work = workloads.convnet(keras)
@@ -52,14 +52,18 @@ def measure(client: fitd.Client, rounds: int, epochs: int) -> None:
         return client.submit(work.model, data, batch_size=batch_size, verbose=0, **options)
 
     times: dict[str, list[float]] = {name: [] for name in SETTINGS}
-    for name, (processes, threads) in list(SETTINGS.items()) * rounds:
-        job = submit(work.batch_size, epochs=epochs, num_processes=processes, threads=threads)
-        times[name] += step_ms(job, data.rows // work.batch_size)
+    times[APART], steps = [], data.rows // work.batch_size
+    for _ in range(rounds):
+        for name, (processes, threads) in SETTINGS.items():
+            job = submit(work.batch_size, epochs=epochs, num_processes=processes, threads=threads)
+            times[name] += step_ms(job, steps)
+        pair = [submit(work.batch_size // 2, epochs=epochs // 2 + 1, threads=1) for _ in range(2)]
+        times[APART] += (ms for each in pair for ms in step_ms(each, 2 * steps))
     medians = [statistics.median(each) for each in times.values()]
     for (name, each), median in zip(times.items(), medians, strict=True):
         spread = f"{min(each):.2f} to {max(each):.2f}"
         print(f"{name:20} {median:6.2f} ms per step ({spread}), {medians[0] / median:.2f}x")
-    reached = medians[0] / medians[-1] >= TARGET
+    reached = medians[0] / statistics.median(times["2 ranks of 1 thread"]) >= TARGET
     print(f"The target of {TARGET}x for 2 ranks is {'met' if reached else 'MISSED'}.\n")
 
     (traffic,) = (e.message for e in job.events() if e.message and "exchanges" in e.message)
