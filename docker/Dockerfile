@@ -1,18 +1,10 @@
-# From the top of a checkout:
-#
-#     docker build -f docker/Dockerfile -t fitd .
-#     docker build -f docker/Dockerfile -t fitd:cuda --build-arg DEVICE=cuda .
+# From the top of a checkout: docker build -f docker/Dockerfile -t fitd .
+# compose.cuda.yaml has the arguments that make the CUDA image.
 ARG DEVICE=cpu
-ARG CPU_BASE=docker.io/library/debian:bookworm-slim
-ARG CUDA_BUILD_BASE=docker.io/nvidia/cuda:13.0.0-cudnn-devel-ubuntu24.04
-ARG CUDA_BASE=docker.io/nvidia/cuda:13.0.0-cudnn-runtime-ubuntu24.04
+ARG BASE=docker.io/library/debian:bookworm-slim
+ARG BUILD_BASE=$BASE
 
-FROM ${CPU_BASE} AS cpu-tools
-FROM ${CPU_BASE} AS cpu-base
-FROM ${CUDA_BUILD_BASE} AS cuda-tools
-FROM ${CUDA_BASE} AS cuda-base
-
-FROM ${DEVICE}-tools AS build
+FROM $BUILD_BASE AS build
 RUN apt-get update && \
     apt-get install --yes --no-install-recommends ca-certificates python3 python3-pip
 WORKDIR /source
@@ -26,7 +18,7 @@ RUN ./run package --tree /opt/fitd && \
     { [ "$DEVICE" = cpu ] || [ -e /opt/fitd/lib/libfitd_cuda.so ]; } && \
     rm /opt/fitd/bin/fitd-worker
 
-FROM ${DEVICE}-base
+FROM $BASE
 COPY --from=build /opt/fitd /opt/fitd
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data fitd && \
     install --directory --owner fitd --group fitd /data /etc/fitd

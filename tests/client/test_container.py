@@ -39,7 +39,15 @@ def image(tmp_path_factory):
         base = tmp_path_factory.mktemp("base") / "base.tar"
         subprocess.run(["mmdebstrap", "--variant=minbase", "bookworm", base], check=True)
         podman("import", base, BASE)
-    options = ["--pull=never", "--format=docker", *LIMITS, "--build-arg", f"CPU_BASE={BASE}"]
+    options = [
+        "--pull=never",
+        "--format=docker",
+        *LIMITS,
+        "--build-arg",
+        f"BASE={BASE}",
+        "--build-arg",
+        f"BUILD_BASE={BASE}",
+    ]
     options += ["--volume", f"{AUTHORITIES}:{AUTHORITIES}:ro"] * os.path.isdir(AUTHORITIES)
     podman("build", *options, "--file", ROOT / "docker/Dockerfile", "--tag", IMAGE, ROOT)
     return IMAGE

@@ -194,7 +194,7 @@ def execution_options(model: Any, options: Mapping[str, Any]) -> job_pb2.Executi
     every = options.get("yield_every")
     if isinstance(every, str) and every in ("auto", "batch", "epoch", "never"):
         execution.yield_every = getattr(job_pb2, f"YIELD_EVERY_{every.upper()}")
-    elif isinstance(every, numbers.Real) and every is not True and 0 < float(every) < math.inf:
+    elif every is not True and isinstance(every, numbers.Real) and 0 < float(every) < math.inf:
         execution.yield_every_ms = float(every)
     elif every is not None:
         choices = '"auto", "batch", "epoch", "never" or a positive number of milliseconds'
