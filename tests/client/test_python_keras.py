@@ -244,7 +244,7 @@ def test_a_program_that_trains_a_head_on_resnet50_from_an_endless_dataset(client
 
     model, expected = make(), make()
     history = client.fit(model, dataset, epochs=3, steps_per_epoch=3).history
-    in_keras = expected.fit(dataset, epochs=3, steps_per_epoch=3).history
+    in_keras = expected.fit(dataset, epochs=3, steps_per_epoch=3, shuffle=False).history
     np.testing.assert_allclose(history["loss"], in_keras["loss"], rtol=1e-4)
     assert history["loss"][-1] < history["loss"][0]
     for ours, theirs in zip(model.trainable_weights, expected.trainable_weights, strict=True):
