@@ -92,7 +92,8 @@ install_venv() {
 use_toolchain() {
     toolchain=$cache/toolchain-$(digest environment.yml)
     once "$toolchain" install_conda "$toolchain" environment.yml
-    export PATH=$toolchain/bin:$PATH
+    # The last has ar and strip, for a machine with no binutils of its own.
+    PATH=$toolchain/bin:$PATH:$toolchain/$(uname -m)-conda-linux-gnu/bin
 }
 
 # use_python REQUIREMENTS: puts a Python with those packages on PATH.

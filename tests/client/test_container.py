@@ -30,7 +30,10 @@ AUTHORITIES = "/usr/local/share/ca-certificates"  # A network's own, which downl
 
 
 def podman(*arguments):
-    return subprocess.check_output(["podman", "--runtime", "runc", *arguments], text=True).strip()
+    command = ["podman", "--runtime", "runc", *arguments]
+    done = subprocess.run(command, check=False, stdout=subprocess.PIPE, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]
+    return done.stdout.strip()
 
 
 @pytest.fixture(scope="module")
