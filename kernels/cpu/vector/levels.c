@@ -71,23 +71,33 @@ INLINE void look_up(float *y, const float *table, Image x, int64_t channels, boo
             y[i + c] = table[bin_at(x, i + c, bytes) * channels + c];
 }
 
+#if LANES == 16
+INLINE Vec choose(const Vec parts[BYTE_LEVELS / LANES], __m512i bins) {
+    Vec found[8];
+    FOR_UNROLLED (k, 8) found[k] = _mm512_permutex2var_ps(parts[2 * k], bins, parts[2 * k + 1]);
+    FOR_UNROLLED (level, 3) {
+        const __mmask16 upper = _mm512_test_epi32_mask(bins, _mm512_set1_epi32(32 << level));
+        FOR_UNROLLED (k, 4 >> level)
+            found[k] = _mm512_mask_blend_ps(upper, found[2 * k], found[2 * k + 1]);
+    }
+    return found[0];
+}
+#endif
+
 /* With 32 wide registers the whole table stays in them, and a lookup is a tree of choices. */
 static void look_up_bytes(float *y, const float *table, Image x) {
 #if LANES == 16
+    enum { AHEAD = 4096 }; /* a dataset's pages are small, and the processor stops at each's end */
+    const uint8_t *bytes = x.first;
     Vec parts[BYTE_LEVELS / LANES];
     FOR_UNROLLED (k, COUNT_OF(parts)) parts[k] = vec_load(table + k * LANES);
-    for (int64_t i = 0; i < x.elements; i += LANES) {
-        const int count = vec_count(x.elements - i);
-        const __m512i bins = (__m512i)vec_load_bytes((const uint8_t *)x.first + i, count);
-        Vec found[8];
-        FOR_UNROLLED (k, 8) found[k] = _mm512_permutex2var_ps(parts[2 * k], bins, parts[2 * k + 1]);
-        FOR_UNROLLED (level, 3) {
-            const __mmask16 upper = _mm512_test_epi32_mask(bins, _mm512_set1_epi32(32 << level));
-            FOR_UNROLLED (k, 4 >> level)
-                found[k] = _mm512_mask_blend_ps(upper, found[2 * k], found[2 * k + 1]);
-        }
-        vec_store_first(y + i, found[0], count);
+    int64_t i = 0;
+    for (; i + LANES <= x.elements; i += LANES) {
+        __builtin_prefetch(bytes + min_i64(i + AHEAD, x.elements));
+        const __m128i bins = _mm_loadu_si128((const __m128i *)(bytes + i));
+        vec_store(y + i, choose(parts, _mm512_cvtepu8_epi32(bins)));
     }
+    for (; i < x.elements; i++) y[i] = table[bytes[i]];
 #else
     look_up(y, table, x, 1, true);
 #endif
