@@ -165,7 +165,7 @@ def test_a_paused_job_has_no_ranks_and_goes_on_where_it_was(start_server):
     job = start_endless(server)
     server.jobs.PauseJob(job_pb2.PauseJobRequest(job_id=job.id))
     eventually(lambda: not processes_of(server))
-    assert wire.get_job(server, job.id).state == job_pb2.JOB_STATE_PAUSED
+    eventually(lambda: wire.get_job(server, job.id).state == job_pb2.JOB_STATE_PAUSED)
     server.jobs.ResumeJob(job_pb2.ResumeJobRequest(job_id=job.id))
     assert any("resuming in epoch" in event.log.message for event in wire.watch(server, job.id))
     cancelled = wire.cancel(server, job.id)
