@@ -4,7 +4,7 @@ pkg_check_modules(readers REQUIRED IMPORTED_TARGET zlib libutf8proc libjpeg libp
   libwebp)
 
 fitd_library(engine cluster compile data data/images data/readers graph keras layers layers/images
-  operations pool serve text train)
+  operations pool runtime serve step text train train/callbacks)
 target_link_libraries(engine PUBLIC kernels PkgConfig::jansson
   PRIVATE PkgConfig::libzip PkgConfig::readers)
 add_subdirectory(keras/weights)

@@ -1,7 +1,7 @@
 /* A compiled step: a flat list of launches, with a place for every operand.
  *
  * A plan never changes, and holds offsets but no pointers and no weights, so all jobs with the same
- * graph share one. An instance (engine/train/instance.h) binds it to one job's memory. */
+ * graph share one. An instance (engine/runtime/instance.h) binds it to one job's memory. */
 #ifndef ENGINE_COMPILE_PLAN_H
 #define ENGINE_COMPILE_PLAN_H
 

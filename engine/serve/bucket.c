@@ -7,7 +7,7 @@
 #include "common/checked.h"
 #include "common/clock.h"
 #include "engine/data/file.h"
-#include "engine/train/feed.h"
+#include "engine/runtime/feed.h"
 #include "engine/train/tuning.h"
 
 /* A batch starts its team of threads afresh, so it takes more work to pay for them than in a fit.

@@ -6,9 +6,9 @@
 #ifndef ENGINE_SERVE_BUCKET_H
 #define ENGINE_SERVE_BUCKET_H
 
-#include "engine/train/instance.h"
+#include "engine/runtime/instance.h"
+#include "engine/step/step.h"
 #include "engine/train/job.h"
-#include "engine/train/step.h"
 
 typedef struct {
     Columns inputs, outputs; /* without elements; their first size is `size` */

@@ -5,9 +5,9 @@
 #include <string.h>
 
 #include "common/checked.h"
+#include "engine/runtime/stateful.h"
 #include "engine/text/encoding.h"
 #include "engine/train/labels.h"
-#include "engine/train/stateful.h"
 #include "engine/train/tuning.h"
 
 enum {

@@ -9,9 +9,9 @@
 #include "common/checked.h"
 #include "engine/cluster/team.h"
 #include "engine/data/file.h"
+#include "engine/runtime/stateful.h"
 #include "engine/train/labels.h"
 #include "engine/train/loop.h"
-#include "engine/train/stateful.h"
 #include "engine/train/tuning.h"
 
 enum {

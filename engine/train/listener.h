@@ -3,8 +3,8 @@
 #define ENGINE_TRAIN_LISTENER_H
 
 #include "common/log.h"
+#include "engine/train/callbacks/summary.h"
 #include "engine/train/options.h"
-#include "engine/train/summary.h"
 #include "kernels/device.h"
 
 typedef struct Job Job;

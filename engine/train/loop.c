@@ -8,7 +8,7 @@
 #include "common/clock.h"
 #include "engine/cluster/team.h"
 #include "engine/data/file.h"
-#include "engine/train/stateful.h"
+#include "engine/runtime/stateful.h"
 
 static Status allocate_outputs(Job *job, Pass *pass) {
     Status status = OK;

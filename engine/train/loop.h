@@ -3,7 +3,7 @@
 #define ENGINE_TRAIN_LOOP_H
 
 #include "engine/text/encoding.h"
-#include "engine/train/callbacks.h"
+#include "engine/train/callbacks/callbacks.h"
 #include "engine/train/checkpoint.h"
 #include "engine/train/pace.h"
 #include "engine/train/pass.h"

@@ -9,8 +9,8 @@
 #define ENGINE_TRAIN_PASS_H
 
 #include "engine/compile/cache.h"
-#include "engine/train/feed.h"
-#include "engine/train/instance.h"
+#include "engine/runtime/feed.h"
+#include "engine/runtime/instance.h"
 #include "engine/train/job.h"
 
 /* The step for one batch size. */

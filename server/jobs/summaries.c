@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "engine/train/tensorboard.h"
+#include "engine/train/callbacks/tensorboard.h"
 #include "server/jobs/run.h"
 #include "server/monitor/tfevents.h"
 #include "server/rpc/message.h"

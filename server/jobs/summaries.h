@@ -3,7 +3,7 @@
 #ifndef SERVER_JOBS_SUMMARIES_H
 #define SERVER_JOBS_SUMMARIES_H
 
-#include "engine/train/summary.h"
+#include "engine/train/callbacks/summary.h"
 #include "server/store/summaries.h"
 
 /* For one thread at a time. The caller sets the first three, and zeroes the rest. */

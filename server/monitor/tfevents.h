@@ -6,7 +6,7 @@
 #include <protobuf-c/protobuf-c.h>
 
 #include "common/arena.h"
-#include "engine/train/summary.h"
+#include "engine/train/callbacks/summary.h"
 
 MUST_CHECK Status tfevents_header(double time, Arena *arena, ProtobufCBinaryData *bytes);
 /* A record for each summary. */

@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "engine/layers/layer.h"
-#include "engine/train/optimizers.h"
-#include "engine/train/schedules.h"
-#include "engine/train/score.h"
+#include "engine/step/optimizers.h"
+#include "engine/step/schedules.h"
+#include "engine/step/score.h"
 
 enum { WIDTH = 100 };
 

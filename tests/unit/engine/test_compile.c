@@ -11,7 +11,7 @@
 #include "common/checked.h"
 #include "engine/compile/cache.h"
 #include "engine/compile/passes.h"
-#include "engine/train/instance.h"
+#include "engine/runtime/instance.h"
 #include "kernels/cpu/cpu.h"
 
 typedef struct {

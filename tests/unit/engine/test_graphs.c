@@ -9,7 +9,7 @@
 #include <cmocka.h>
 
 #include "common/checked.h"
-#include "engine/train/instance.h"
+#include "engine/runtime/instance.h"
 #include "kernels/cpu/cpu.h"
 #include "tests/unit/engine/interpret.h"
 
