@@ -20,7 +20,7 @@
      &inference__##name##_request__descriptor,                                                     \
      &rpc_inference_##name}
 
-/* A new row needs one in tests/system/test_access_roles.py. */
+/* A new row needs one in tests/system/access/test_access_roles.py. */
 const RpcMethod services_methods[] = {
     FITD(JobService, Fit, RPC_SERVER_STREAMS, TRAIN, fit),
     FITD(JobService, Evaluate, RPC_SERVER_STREAMS, TRAIN, evaluate),

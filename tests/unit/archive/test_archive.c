@@ -1,4 +1,4 @@
-/* Files that h5py and Keras make are in tests/system/test_model_files.py. */
+/* Files that h5py and Keras make are in tests/system/data/test_model_files.py. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdint.h>
