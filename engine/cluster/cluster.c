@@ -140,6 +140,18 @@ static Status split_by_choice(const Cluster *c, Job *job) {
     return status;
 }
 
+/* A job was checked when it came, so only one that has moved to a smaller server has too many. */
+static Status split_within_capacity(const Cluster *c, Job *job) {
+    const char *what;
+    Status refusal = cluster_check(c, job->options.num_processes);
+    if (!refusal) return OK;
+    const int most = has_mpi(c) ? (int)max_i64(capacity(c, &what), 1) : 1;
+    log_printf(&job->listener.logger, LOG_WARNING, "%s, so it is lowered to %d",
+               status_message(refusal), most);
+    status_free(refusal);
+    return job_split(job, most);
+}
+
 /* Claims */
 
 static Device *gpu_of(const Claim *claim, int number) {
@@ -222,9 +234,9 @@ Status cluster_compile(Cluster *c, Job *job, const char *recipe, const char *pre
                        const Site *site, JobNeeds *needs) {
     Status status = OK;
     if (job->options.choose_processes && !job->options.num_processes) TRY(split_by_choice(c, job));
+    TRY(split_within_capacity(c, job));
     const int ranks = (int)job->options.num_processes;
     if (ranks <= 1) return job_compile(job, site, needs);
-    TRY(cluster_check(c, ranks));
 
     const int here = c->slots && ranks <= c->slots ? (int)min_i64(ranks, c->host_slots) : ranks;
     Site share = *site;

@@ -1,4 +1,5 @@
-/* docs/durability.md lists the records. Whatever a job comes to remember gets a line here. */
+/* docs/durability.md lists the records. Whatever a job comes to remember gets a line here. Later
+ * releases and other machines read them, so none may depend on a plan, a kernel or a device. */
 #include "engine/train/checkpoint.h"
 
 #include <inttypes.h>
@@ -25,14 +26,25 @@ static int stage_number(const Job *job) {
     return number;
 }
 
+static Pass *current_pass(Job *job) {
+    return &job->passes[job->stage == STAGE_VALIDATE && job->pass_count > 1];
+}
+
 /* The walk */
+
+/* Which cursors and faults there are is up to the lowering. Cursors follow from the place in the
+ * data, and a job with a latched fault is not saved. */
+static bool is_saved(const Variable *variable) {
+    return variable->role != ROLE_CURSOR &&
+           !(variable->role == ROLE_REPORT && variable->dtype == DTYPE_I32);
+}
 
 static void transfer_variables(Transfer *t, Job *job, bool weights) {
     const StateTable *table = &job->state;
     t->prefix = "variables/";
     for (int i = 0; i < table->count && !t->status; i++) {
         const Variable *variable = table->variables[i];
-        if ((variable->role == ROLE_WEIGHT) != weights) continue;
+        if ((variable->role == ROLE_WEIGHT) != weights || !is_saved(variable)) continue;
         const int64_t size = variable_bytes(variable);
         void *values = t->mode == TRANSFER_SAVE ? malloc((size_t)size) : NULL;
         if (t->mode == TRANSFER_SAVE)
@@ -91,12 +103,15 @@ static void transfer_logs(Transfer *t, Job *job) {
     if (t->mode == TRANSFER_LOAD && !t->status) t->status = load_logs(job, bytes, size, count);
 }
 
-/* A pass's cursors and sums are variables, which are loaded after this has reset them. */
+/* This resets the sums, so they are loaded later. A validation that is yet to come begins then. */
 static void transfer_pass(Transfer *t, Job *job, Pass *pass, const char *name) {
     const int64_t batch = transfer_integer(t, name, pass->batch, 0, pass->batches);
-    if (t->mode != TRANSFER_LOAD || t->status) return;
+    if (t->mode != TRANSFER_LOAD || t->status || (pass != job->passes && pass != current_pass(job)))
+        return;
     t->status = job_begin_pass(job, pass, job->progress.epoch);
-    if (!t->status) pass_seek(pass, min_i64(max_i64(batch, pass->first), pass->end));
+    if (!t->status)
+        t->status = pass_seek(pass, job->instance, &job->state,
+                              min_i64(max_i64(batch, pass->first), pass->end));
 }
 
 static void transfer_rest(Transfer *t, Job *job) {
@@ -159,6 +174,13 @@ void checkpoint_if_due(Job *job) {
     if (clock_seconds() >= job->save_time) save(job);
 }
 
+/* An execution that was cut short has not read its faults. */
+static Status check_faults(Job *job) {
+    const char *reports;
+    Status status = instance_read_reports(job->instance, &reports);
+    return status ? status : step_check_faults(&current_pass(job)->step, reports, 0);
+}
+
 Status job_suspend(Job *job) {
     if (job->team) return team_suspend(job->team);
     Status status = OK;
@@ -166,7 +188,7 @@ Status job_suspend(Job *job) {
     const DeviceOps *ops = job->stream->device->ops;
     TRY(job_finish_step(job));
     TRY(ops->enter(job->stream));
-    if (can_save(job)) save(job);
+    if (can_save(job) && !(status = check_faults(job))) save(job);
     ops->leave(job->stream);
 done:
     return status;

@@ -18,7 +18,8 @@ MUST_CHECK Status job_resume(Job *job, Checkpoint *checkpoint);
 /* Lets go of that file, if the job still has it open, when the job is not to go on from it. */
 void job_close_checkpoint(Job *job);
 
-/* Between two advances: finishes the step, and calls the listener's `save` if the job has begun. */
+/* Between two advances: finishes the step, and calls the listener's `save` if the job has begun.
+ * One that has met bad data gives that failure instead, and meets it again if it goes on. */
 MUST_CHECK Status job_suspend(Job *job);
 
 /* For `job_export`, while the job has a checkpoint that it has not loaded in full. */

@@ -56,8 +56,7 @@ MUST_CHECK Status job_advance(Job *job, Turn *turn);
 /* An interrupt may leave a step half done, and some weights updated. This runs the rest of it. */
 MUST_CHECK Status job_finish_step(Job *job);
 
-/* Whether it has had a turn, has its weights, and stands between two steps with no callback
- * waiting. */
+/* Whether it has had a turn, has its weights, and stands between two steps. */
 bool job_has_started(const Job *job);
 bool job_has_weights(const Job *job);
 bool job_is_at_rest(const Job *job);

@@ -307,7 +307,7 @@ bool job_has_weights(const Job *job) {
 }
 
 bool job_is_at_rest(const Job *job) {
-    return !is_within_step(job) && job->wait == 0;
+    return !is_within_step(job);
 }
 
 Status job_finish_step(Job *job) {

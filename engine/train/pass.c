@@ -179,9 +179,11 @@ Status pass_begin(Pass *pass, Instance *instance, uint64_t seed, int64_t epoch, 
     return instance_begin_pass(instance, cursors);
 }
 
-void pass_seek(Pass *pass, int64_t batch) {
+Status pass_seek(Pass *pass, Instance *instance, const StateTable *state, int64_t batch) {
+    const int32_t position = (int32_t)min_i64(batch * pass->data.batch_size, pass->data.rows);
     pass->batch = batch;
     feed_seek(pass->feed, batch);
+    return instance_write(instance, state_find(state, cursor_name(CURSOR_POSITION)), &position);
 }
 
 static Status download_outputs(Pass *pass, Routine *routine) {

@@ -57,9 +57,8 @@ void pass_clear(Pass *pass); /* accepts a zeroed one */
 MUST_CHECK Status pass_begin(Pass *pass, Instance *instance, uint64_t seed, int64_t epoch,
                              int64_t earlier, int64_t steps);
 
-/* After `pass_begin`, for whoever then loads the cursors and sums that the pass had at that batch.
- */
-void pass_seek(Pass *pass, int64_t batch);
+/* After `pass_begin`, for whoever then loads the sums that the pass had at that batch. */
+MUST_CHECK Status pass_seek(Pass *pass, Instance *instance, const StateTable *state, int64_t batch);
 
 /* Runs the epoch's batches up to number `until`, or to its end, and then reads the logs. `*ended`
  * is false if `interrupt` came first. A latched fault is an error. */

@@ -116,10 +116,12 @@ static void close_run(void *context, Status outcome) {
     Run *run = context;
     Draft *result = NULL, *latest = NULL;
     /* A job that lacks room, or cannot store its events, has sound weights as a cancelled one has.
-     */
-    const bool cancelled = status_code(outcome) == STATUS_CANCELLED ||
-                           status_code(outcome) == STATUS_RESOURCE_EXHAUSTED ||
-                           (!outcome && run->failure);
+     * So has one that fails before it has gone on from its checkpoint. */
+    const StatusCode code = status_code(outcome);
+    const bool is_sound =
+        code == STATUS_CANCELLED || code == STATUS_RESOURCE_EXHAUSTED ||
+        (!outcome && run->failure) ||
+        (outcome && code != STATUS_UNAVAILABLE && !(run->job && job_has_started(run->job)));
     if (run->failure) {
         status_free(outcome);
         outcome = run->failure;
@@ -129,7 +131,7 @@ static void close_run(void *context, Status outcome) {
     if (!outcome && run->recipe.options.use == USE_FIT) outcome = run_export(run, &result);
     if (!outcome && run->recipe.options.use == USE_PREDICT)
         outcome = predictions_draft(run->job, store_files(run->jobs->options.store), &result);
-    if (cancelled) latest = run_export_cancelled(run);
+    if (is_sound) latest = run_export_latest(run);
     reserve_clear(&run->reserve);
     job_destroy(run->job);
     if (!outcome) outcome = run_record_end(run, OK, result);

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fitd/v1/predict.pb-c.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -52,9 +53,7 @@ static bool parse(PredictionsFile *file) {
     char *next = file->mapping.start;
     int64_t left = (int64_t)file->mapping.bytes - (int64_t)sizeof(Header);
     const Header *header = file->mapping.start;
-    if (left < 0 || memcmp(header, &current, offsetof(Header, description_bytes)) != 0 ||
-        (left -= header->description_bytes) < 0)
-        return false;
+    if ((left -= header->description_bytes) < 0) return false;
     const Fitd__V1__DownloadPredictionsResponse *about =
         message_unpack(&fitd__v1__download_predictions_response__descriptor, header + 1,
                        header->description_bytes, &file->arena);
@@ -91,7 +90,17 @@ Status predictions_file_open(const char *path, PredictionsFile **opened) {
     if (descriptor >= 0) close(descriptor);
     if (start == MAP_FAILED) return status;
     file->mapping = (Mapping){start, (size_t)about.st_size};
-    return parse(file) ? OK : status_new(STATUS_DATA_LOSS, "the predictions' file is damaged");
+    const Header *header = start;
+    const bool is_ours = file->mapping.bytes >= sizeof *header &&
+                         memcmp(header->magic, current.magic, sizeof current.magic) == 0;
+    if (is_ours && header->version != current.version)
+        return status_new(STATUS_FAILED_PRECONDITION,
+                          "the predictions' file has version %" PRIu32
+                          ", and this server reads %" PRIu32,
+                          header->version, current.version);
+    return is_ours && parse(file)
+               ? OK
+               : status_new(STATUS_DATA_LOSS, "the predictions' file is damaged");
 }
 
 void predictions_file_close(PredictionsFile *file) {

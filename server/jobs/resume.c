@@ -182,7 +182,8 @@ Status run_restart(Run *run, const UnfinishedJob *job) {
     Status status = OK;
     Arena arena = {0};
     Fitd__V1__Job *info = NULL;
-    run->restarted = true;
+    /* A crash past the limit came while its weights were being rescued. */
+    run->restarted = job->crashes <= run->jobs->options.crash_limit;
     if (job->cancelled) return status_new(STATUS_CANCELLED, "cancelled");
     if (job->crashes >= run->jobs->options.crash_limit)
         return status_new(STATUS_ABORTED,

@@ -130,8 +130,8 @@ static inline Moment notice_moment(const Notice *notice) {
 /* A pool task's, whose context is the Run. */
 bool run_shelve(void *context);
 void run_tell(void *context, PoolNews news, const char *reason);
-/* A cancelled fit's latest weights as a model, or NULL. */
-Draft *run_export_cancelled(Run *run);
+/* The latest weights of a fit that ends early, as a model, or NULL. */
+Draft *run_export_latest(Run *run);
 MUST_CHECK Status jobs_add_reason(Jobs *jobs, Fitd__V1__Job *job, Arena *arena);
 
 /* summaries.c: a listener's `summarize`. */

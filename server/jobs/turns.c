@@ -71,22 +71,28 @@ bool run_shelve(void *context) {
     return true;
 }
 
-/* Makes a job that was put away again, only to read its checkpoint. */
+/* Makes a job that was put away, or that failed to open, only to read its checkpoint. That counts
+ * as running it, in case it is what crashes the server. */
 static Status take_out(Run *run) {
     Status status = OK;
+    Store *store = run->jobs->options.store;
     StoredCheckpoint list[KEPT_CHECKPOINTS];
-    TRY(store_checkpoints(run->jobs->options.store, run->id, &run->arena, list));
+    TRY(store_checkpoints(store, run->id, &run->arena, list));
     if (!list[0].file) return OK;
+    status_free(store_job_mark(store, run->id, true)); /* a full disk must not cost the weights */
+    job_destroy(run->job);
+    run->job = NULL;
+    open_data_release(&run->data);
     TRY(run_make_job(run));
     TRY(run_resume(run));
 done:
     return status;
 }
 
-Draft *run_export_cancelled(Run *run) {
+Draft *run_export_latest(Run *run) {
     Status status = OK;
     Draft *draft = NULL;
-    if (!run->job && run->restarted) TRY(take_out(run));
+    if (run->restarted && !(run->job && job_has_weights(run->job))) TRY(take_out(run));
     if (run->job && run->recipe.options.use == USE_FIT && job_has_weights(run->job))
         TRY(run_export(run, &draft));
     return draft;

@@ -71,11 +71,11 @@ def dense(units):
     return {"json": sequential([4], layer("Dense", units=units), layer("Dense", units=3))}
 
 
-def follow(server, job_id, interrupt=None):
+def follow(server, job_id, interrupt=None, after=0):
     """Answers the job's calls and gives its events. `interrupt(call)` may restart the server."""
     events = []
     while not events or not wire.final(events).HasField("end_time"):
-        for event in wire.watch(server, job_id, events[-1].sequence if events else 0):
+        for event in wire.watch(server, job_id, events[-1].sequence if events else after):
             events.append(event)
             if not event.HasField("call"):
                 continue

@@ -25,6 +25,7 @@ from ranks import (
     signal_rank,
     variables,
 )
+from resuming import follow_to_epoch
 from wire import Code, blobs, eventually, fails, final, fit, history, inline, layer, of_kind
 
 OFTEN = ("--checkpoint-interval", "0.001")
@@ -170,6 +171,22 @@ def test_a_paused_job_has_no_ranks_and_goes_on_where_it_was(start_server):
     assert any("resuming in epoch" in event.log.message for event in wire.watch(server, job.id))
     cancelled = wire.cancel(server, job.id)
     assert variables(server, cancelled.result_model_id)["optimizer/vars/0"] > 0
+
+
+@needs_mpi
+def test_a_paused_job_goes_on_where_there_is_room_for_fewer_processes(start_server):
+    server = start_server("--oversubscribe")
+    expected = fit(server, epochs=3, execution=on(1))
+    job = wire.submit(server, epochs=3, execution=on(2), callbacks=["ClientCallback"])
+    call = follow_to_epoch(server, job.id, 1)
+    server.client.job(job.id).pause()
+    server.flags, server.launcher = [], ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    server.restart().client.job(job.id).resume()
+    later = converse(server, job.id, lambda _: None, call.sequence - 1)
+    assert "more than the server's 1 physical cores, so it is lowered to 1" in said(later)
+    assert "resuming in epoch 2" in said(later)
+    assert final(later).execution.num_processes == 1
+    assert_alike(server, list(wire.watch(server, job.id)), expected)
 
 
 @needs_mpi
