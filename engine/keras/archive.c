@@ -20,6 +20,8 @@
 #define BOM "\xef\xbb\xbf"
 
 enum { METADATA_BYTES = 16 << 20, ASSET_BYTES = 256 << 20 /* in all */, COPY_BYTES = 1 << 18 };
+/* Of the member "fitd" of the metadata, which travels between servers with the model. */
+enum { NOTES_VERSION = 1 };
 
 /* What people send by mistake, by its first bytes. */
 static const struct {
@@ -165,7 +167,13 @@ static Status read_metadata(zip_t *zip, Archive *archive) {
         archive->keras_version = arena_printf(&archive->arena, "%s", version);
         TRY(allocated(archive->keras_version));
     }
-    const json_t *data = json_object_get(json_object_get(metadata, "fitd"), "data_options");
+    const json_t *notes = json_object_get(metadata, "fitd");
+    const double notes_version = json_number_value(json_object_get(notes, "version"));
+    if (notes_version > NOTES_VERSION)
+        TRY(INVALID(METADATA
+                    " has notes of version %g from a newer fitd, and this one reads up to %d",
+                    notes_version, NOTES_VERSION));
+    const json_t *data = json_object_get(notes, "data_options");
     TRY(status_context(read_options_from_json(data, &archive->arena, &archive->data), METADATA));
 done:
     json_decref(metadata);
@@ -359,9 +367,10 @@ Status archive_write(const Archive *archive, const char *path) {
     json_t *fields =
         json_pack("{ssss}", "keras_version", version, "date_saved", "1980-01-01@00:00:00");
     json_t *data = read_options_to_json(&archive->data);
-    const bool whole =
-        data && (json_object_size(data) == 0 ||
-                 json_object_set_new(fields, "fitd", json_pack("{sO}", "data_options", data)) == 0);
+    const bool whole = data && (json_object_size(data) == 0 ||
+                                json_object_set_new(fields, "fitd",
+                                                    json_pack("{si sO}", "version", NOTES_VERSION,
+                                                              "data_options", data)) == 0);
     char *metadata = whole ? json_dumps(fields, JSON_ENSURE_ASCII) : NULL;
     json_decref(data);
     json_decref(fields);

@@ -85,7 +85,7 @@ static const Variable *count_above(Score *s, Value *x, Value *target, Value *wei
     Value *above =
         graph_map2(g, FN_LESS, score_constant(s, (Numbers){limits, thresholds.count + 1}),
                    graph_broadcast(g, graph_reshape(g, x, one), all));
-    return score_sum(s, graph_map3(g, FN_WHERE, above, share, zero), 3);
+    return score_sum(s, "above", graph_map3(g, FN_WHERE, above, share, zero), 3);
 }
 
 static Pair binary_targets(Score *s) {
@@ -345,9 +345,9 @@ Report track_f_score(Score *s, int variant) {
     const int kept = f->average != AVERAGE_MICRO;
     Value *weights = score_element_weights(s, p.target);
     Value *targets = graph_multiply(g, p.target, weights);
-    f->guesses = score_sum(s, graph_multiply(g, guess, weights), kept);
-    f->targets = score_sum(s, targets, kept);
-    return (Report){.sums = score_sum(s, graph_multiply(g, guess, targets), kept),
+    f->guesses = score_sum(s, "guesses", graph_multiply(g, guess, weights), kept);
+    f->targets = score_sum(s, "targets", targets, kept);
+    return (Report){.sums = score_sum(s, "hits", graph_multiply(g, guess, targets), kept),
                     .result = f_score_result,
                     .attributes = f,
                     .element_count = config_take(c, "average") ? 0 : (int)p.shape.dims[1]};
@@ -441,9 +441,10 @@ Report track_iou(Score *s, int variant) {
         graph_multiply(g, weights, graph_multiply(g, counted, score_one_minus(g, is_ignored)));
     Value *either =
         graph_map2(g, FN_MAXIMUM, one_hot(g, guess, classes), one_hot(g, target, classes));
-    overlap->unions = score_sum(s, graph_multiply(g, either, weights), 1);
+    overlap->unions = score_sum(s, "unions", graph_multiply(g, either, weights), 1);
     Value *hits = graph_multiply(g, weights, graph_map2(g, FN_INT_EQUAL, guess, target));
-    return (Report){.sums = score_sum(s, graph_multiply(g, one_hot(g, target, classes), hits), 1),
-                    .result = iou_result,
-                    .attributes = overlap};
+    return (Report){
+        .sums = score_sum(s, "hits", graph_multiply(g, one_hot(g, target, classes), hits), 1),
+        .result = iou_result,
+        .attributes = overlap};
 }

@@ -145,12 +145,12 @@ static Report track_r2(Score *s, int variant) {
     r2->regressors = (double)config_int(s->config, "num_regressors", 0, 0, INT32_MAX);
     Value *weights = score_element_weights(s, p.target),
           *targets = graph_multiply(g, p.target, weights);
-    r2->weights = score_sum(s, weights, 1);
-    r2->targets = score_sum(s, targets, 1);
-    r2->squares = score_sum(s, graph_multiply(g, targets, p.target), 1);
-    r2->count = score_sum(s, graph_scalar(g, (double)shape_elements(p.shape)), 0);
+    r2->weights = score_sum(s, "weights", weights, 1);
+    r2->targets = score_sum(s, "targets", targets, 1);
+    r2->squares = score_sum(s, "squares", graph_multiply(g, targets, p.target), 1);
+    r2->count = score_sum(s, "count", graph_scalar(g, (double)shape_elements(p.shape)), 0);
     Value *errors = score_square(g, graph_subtract(g, p.prediction, p.target));
-    return (Report){.sums = score_sum(s, graph_multiply(g, errors, weights), 1),
+    return (Report){.sums = score_sum(s, "errors", graph_multiply(g, errors, weights), 1),
                     .result = r2_result,
                     .attributes = r2,
                     .element_count = each ? (int)p.shape.dims[1] : 0};

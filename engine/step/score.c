@@ -164,18 +164,23 @@ Value *score_best_class(Graph *g, Value *x, int axis) {
     return graph_reduce(g, REDUCE_ARGMAX, graph_cast(g, x, DTYPE_F32), 1U << axis, true);
 }
 
-const Variable *score_sum(Score *s, Value *values, int kept) {
+static const Variable *sum_named(Graph *g, const char *owner, const char *part, Value *values,
+                                 int kept) {
     const Shape whole = value_shape(values);
     if (!values || whole.rank < kept) return NULL;
     Shape shape = {.rank = kept};
     for (int i = 0; i < kept; i++) shape.dims[i] = whole.dims[whole.rank - kept + i];
-    /* A job's passes share these variables, and may number them differently. */
-    char name[sizeof(ShapeText) + 32];
-    snprintf(name, sizeof name, "sums/%d/%s", s->sums->variable_count++, shape_text(shape).text);
+    /* A job's passes share these variables, and their data may differ in shape. */
+    char name[sizeof(ShapeText) + 64];
+    snprintf(name, sizeof name, "sums/%s/%s%s", owner, part, kept ? shape_text(shape).text : "");
     const Variable *sums = graph_declare(
-        s->g, &(Variable){.name = name, .role = ROLE_REPORT, .dtype = DTYPE_F32, .shape = shape});
-    graph_tally(s->g, REDUCE_SUM, sums, values);
+        g, &(Variable){.name = name, .role = ROLE_REPORT, .dtype = DTYPE_F32, .shape = shape});
+    graph_tally(g, REDUCE_SUM, sums, values);
     return sums;
+}
+
+const Variable *score_sum(Score *s, const char *part, Value *values, int kept) {
+    return sum_named(s->g, s->sums->owner, part, values, kept);
 }
 
 const float *report_sums(const Report *report, const float *sums, const Variable *other) {
@@ -192,9 +197,10 @@ double report_ratio_result(const Report *report, const float *sums) {
 }
 
 Report report_ratio(Score *s, Value *values, Value *weights) {
-    const Variable *sum = score_sum(s, values, 0);
-    return (Report){
-        .sums = sum, .result = report_ratio_result, .attributes = score_sum(s, weights, 0)};
+    const Variable *sum = score_sum(s, "total", values, 0);
+    return (Report){.sums = sum,
+                    .result = report_ratio_result,
+                    .attributes = score_sum(s, "count", weights, 0)};
 }
 
 Report report_batch_mean(Score *s, Value *values) {
@@ -204,8 +210,8 @@ Report report_batch_mean(Score *s, Value *values) {
 
 Report report_row_mean(Score *s, Value *values) {
     const double rows = (double)value_shape(s->lowering->rows).dims[0];
-    if (!s->sums->rows) s->sums->rows = score_sum(s, graph_scalar(s->g, rows), 0);
-    return (Report){.sums = score_sum(s, values, 0),
+    if (!s->sums->rows) s->sums->rows = sum_named(s->g, "all", "rows", graph_scalar(s->g, rows), 0);
+    return (Report){.sums = score_sum(s, "total", values, 0),
                     .result = report_ratio_result,
                     .attributes = s->sums->rows};
 }

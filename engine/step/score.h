@@ -11,7 +11,8 @@
 
 /* What the scores of one step share. */
 typedef struct {
-    int variable_count;
+    char owner[32]; /* names the loss or metric at hand in checkpoints, like "metrics/0" */
+    int metric_count;
     int threshold_count;  /* of all metrics so far */
     const Variable *rows; /* how many the pass has seen; NULL until a report needs it */
 } Sums;
@@ -94,8 +95,9 @@ Loss loss_build(Score *s, Config *compile, const char *field, json_t *object);
  */
 Report metric_build(Score *s, Config *compile, const char *field, json_t *object);
 
-/* Sums `values` through each pass, over all axes but the last `kept`. */
-const Variable *score_sum(Score *s, Value *values, int kept);
+/* Sums `values` through each pass, over all axes but the last `kept`. Checkpoints know the sum as
+ * that `part` of its owner, so a released one keeps its name, meaning and shape. */
+const Variable *score_sum(Score *s, const char *part, Value *values, int kept);
 /* For a Report's `result`: from its own sums to another variable's. */
 const float *report_sums(const Report *report, const float *sums, const Variable *other);
 /* A quotient, or 0 where the divisor is 0. */

@@ -2,6 +2,7 @@
  * no data, so `model_check` is here too. */
 #include "engine/step/step.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -230,6 +231,7 @@ static Value *build_losses(Builder *b) {
         Loss loss = loss_build(s, &b->compile, "loss", objects[i]);
         if (count > 1) {
             loss.values = add_sum(g, NULL, loss.values);
+            snprintf(b->sums.owner, sizeof b->sums.owner, "losses/%d", i);
             add_loss_report(b, report_row_mean(s, graph_scale(g, loss.values, rows)),
                             arena_printf(b->lowering.arena, "%s_loss", s->name));
         }
@@ -245,6 +247,7 @@ static Value *build_losses(Builder *b) {
         total = add_sum(g, total, b->lowering.penalties[i]);
         descended = add_sum(g, descended, b->lowering.penalties[i]);
     }
+    strcpy(b->sums.owner, "loss");
     b->step->reports[0] = report_row_mean(b->scores, graph_scale(g, total, rows));
     b->step->reports[0].name = "loss";
     b->step->reports[0].direction = -1;
@@ -268,6 +271,7 @@ static void build_metrics(Builder *b, Score *s, const char *field, json_t *json,
             config_problem(&b->compile, field, "output \"%s\" has no targets", s->name);
         Value *weights = s->weights;
         if (!weighted) s->weights = NULL;
+        snprintf(b->sums.owner, sizeof b->sums.owner, "metrics/%d", b->sums.metric_count++);
         const Report report = metric_build(s, &b->compile, field, json);
         s->weights = weights;
         take_error(b, s, field, before);

@@ -36,7 +36,13 @@ typedef struct {
 } Progress;
 
 /* Checkpoints hold these numbers. */
-typedef enum { HOOK_EPOCH_BEGIN, HOOK_BATCH_END, HOOK_EPOCH_END, HOOK_TRAIN_END, HOOK_COUNT } Hook;
+typedef enum {
+    HOOK_EPOCH_BEGIN = 0,
+    HOOK_BATCH_END = 1,
+    HOOK_EPOCH_END = 2,
+    HOOK_TRAIN_END = 3,
+    HOOK_COUNT = 4
+} Hook;
 
 /* What a callback has for the listener. */
 typedef struct {
