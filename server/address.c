@@ -4,7 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-Status address_host(const char *option, const char *address, Host *host) {
+/* `option` names the address in errors. */
+static Status address_host(const char *option, const char *address, Host *host) {
     const char *colon = strrchr(address, ':'), *port = colon ? colon + 1 : "";
     if (!*port || port[strspn(port, "0123456789")] || strtol(port, NULL, 10) > UINT16_MAX ||
         colon == address || (size_t)(colon - address) >= sizeof host->text)
@@ -13,7 +14,7 @@ Status address_host(const char *option, const char *address, Host *host) {
     return OK;
 }
 
-bool host_is_loopback(const Host *host) {
+static bool host_is_loopback(const Host *host) {
     struct in_addr v4;
     if (inet_pton(AF_INET, host->text, &v4) == 1) return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
     return strcmp(host->text, "localhost") == 0 || strcmp(host->text, "[::1]") == 0;

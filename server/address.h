@@ -2,18 +2,12 @@
 #ifndef SERVER_ADDRESS_H
 #define SERVER_ADDRESS_H
 
-#include <stdbool.h>
-
 #include "common/log.h"
 #include "server/flags.h"
 
 typedef struct {
     char text[256];
 } Host;
-
-/* `option` names the address in errors. */
-MUST_CHECK Status address_host(const char *option, const char *address, Host *host);
-bool host_is_loopback(const Host *host);
 
 /* Checks --listen and --metrics-listen, and the flags of TLS and tokens that go with them. */
 MUST_CHECK Status address_check(const Flags *flags, Host *host);

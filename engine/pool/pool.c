@@ -249,7 +249,7 @@ Status pool_create(const PoolOptions *options, Pool **pool) {
     Schedule *s = &p->schedule;
     s->cores = options->cores ? options->cores : machine_cores("");
     s->workers = options->workers ? options->workers : s->cores;
-    s->memory.limit = options->memory_limit ? options->memory_limit : pool_default_memory();
+    s->memory.limit = options->memory_limit ? options->memory_limit : machine_memory("") / 5 * 4;
     schedule_init(s);
     TRY(allocated(s->seats = calloc((size_t)options->device_count, sizeof *s->seats)));
     for (; s->seat_count < options->device_count; s->seat_count++) {
@@ -397,8 +397,4 @@ PoolStats pool_stats(Pool *pool) {
     stats.memory_used = s->memory.used;
     pthread_mutex_unlock(&pool->lock);
     return stats;
-}
-
-int64_t pool_default_memory(void) {
-    return machine_memory("") / 5 * 4;
 }

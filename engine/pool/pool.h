@@ -16,7 +16,7 @@ typedef struct {
     int device_count;
     int workers;           /* tasks that can run at once; 0 for one to each core */
     int cores;             /* 0 for what the affinity mask and the cgroup allow */
-    int64_t memory_limit;  /* on the host, for all tasks together; 0 for `pool_default_memory` */
+    int64_t memory_limit;  /* on the host, for all tasks; 0 for 80% of `machine_memory` */
     double yield_interval; /* the longest that a job may go without yielding; 0 for no limit */
 } PoolOptions;
 
@@ -97,8 +97,5 @@ typedef struct {
     int cores_used;
 } PoolStats;
 PoolStats pool_stats(Pool *pool);
-
-/* 80% of the machine's memory, or of the cgroup's if that is less. */
-int64_t pool_default_memory(void);
 
 #endif

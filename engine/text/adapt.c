@@ -118,7 +118,7 @@ static Status keep_most_frequent(Survey *s, Census *census) {
     return store_vocabulary(s->config, l);
 }
 
-Status adapt_lookup(Survey *s) {
+static Status adapt_lookup(Survey *s) {
     Status status = OK;
     Census census = {0};
     RowTokens tokens = {0};

@@ -24,7 +24,6 @@ typedef struct {
 /* Every long loop calls this with the elements that it has read. It fails once it is cancelled. */
 MUST_CHECK Status survey_advance(Survey *survey, int64_t elements);
 
-MUST_CHECK Status adapt_lookup(Survey *survey);
 MUST_CHECK Status adapt_normalization(Survey *survey);
 MUST_CHECK Status adapt_discretization(Survey *survey);
 

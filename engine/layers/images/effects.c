@@ -21,7 +21,7 @@ static Value *filter_axis(Graph *g, Value *x, int axis, Value *weights) {
 }
 
 /* The smooth image counts a pixel 5 times, and each of its 8 neighbours once. */
-Value *filter_sharpness(const Images *im, Value *x, Value *factor) {
+static Value *filter_sharpness(const Images *im, Value *x, Value *factor) {
     Graph *g = im->g;
     Value *ones = graph_broadcast(g, graph_scalar(g, 1), SHAPE(1, 1, 1, 3));
     Value *box = filter_axis(g, filter_axis(g, x, 1, ones), 2, ones);

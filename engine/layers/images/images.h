@@ -68,7 +68,6 @@ Value *color_posterization(const Images *im, Value *x, Value *bits);
 Value *color_solarization(const Images *im, Value *x, Value *addition, Value *threshold);
 Value *color_auto_contrast(const Images *im, Value *x);
 Value *color_equalization(const Images *im, Value *x, int64_t bins);
-Value *filter_sharpness(const Images *im, Value *x, Value *factor);
 
 Value *draw_contrast(const Images *im, Interval factor);
 Value *draw_bits(const Images *im, Interval factor);
