@@ -1,5 +1,4 @@
 /* fitd: puts the server's parts together, waits for a signal, and takes them apart. */
-#include <limits.h>
 #include <openssl/crypto.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -9,6 +8,7 @@
 
 #include "common/checked.h"
 #include "common/clock.h"
+#include "common/program.h"
 #include "server/access/command.h"
 #include "server/address.h"
 #include "server/devices.h"
@@ -76,7 +76,8 @@ static void measure(void *jobs) {
     jobs_measure(jobs);
 }
 
-static Status serve(const Flags *flags, const Host *host, ServerLog *log, const Logger *logger) {
+/* Gives the signals that end the server. */
+static sigset_t prepare_process(void) {
     /* Every thread inherits the mask, so only `wait_for_end` takes these signals. */
     sigset_t signals;
     sigemptyset(&signals);
@@ -88,7 +89,36 @@ static Status serve(const Flags *flags, const Host *host, ServerLog *log, const 
     allow_descriptors();
     /* gRPC's threads may outlive `main`, so OpenSSL must not free its state under them. */
     OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
+    return signals;
+}
 
+static JobsOptions jobs_options(const Services *services, const Logger *logger) {
+    const Flags *flags = services->flags;
+    return (JobsOptions){
+        .store = services->store,
+        .pool = {.devices = services->devices->items,
+                 .device_count = services->devices->count,
+                 .workers = (int)flags->workers,
+                 .yield_interval = (double)flags->max_yield_interval / 1000,
+                 .memory_limit = flags->memory_limit},
+        .cluster = {.hostfile = flags->hostfile,
+                    .oversubscribe = flags->oversubscribe,
+                    .timeout = (double)flags->rank_timeout,
+                    .restarts = (int)flags->max_rank_restarts,
+                    .cpu_isa = strcmp(flags->cpu_isa, "auto") == 0 ? NULL : flags->cpu_isa,
+                    .cuda_module = flags->cuda_module,
+                    .tf32 = strcmp(flags->tf32, "on") == 0},
+        .limits = services->limits,
+        .unfinished_limit = flags->max_jobs,
+        .crash_limit = flags->max_crashes,
+        .checkpoint_seconds = flags->checkpoint_interval,
+        .logger = logger,
+        .metrics = services->metrics,
+    };
+}
+
+static Status serve(const Flags *flags, const Host *host, ServerLog *log, const Logger *logger) {
+    const sigset_t signals = prepare_process();
     Status status = OK;
     Devices devices = {0};
     Tokens *tokens = NULL;
@@ -113,27 +143,7 @@ static Status serve(const Flags *flags, const Host *host, ServerLog *log, const 
     TRY(devices_open(flags, logger, &devices));
     TRY(store_open(flags->data_dir, &services.store));
     partials_expire(store_files(services.store), flags->temporary_ttl);
-    JobsOptions jobs = {
-        .store = services.store,
-        .pool = {.devices = devices.items,
-                 .device_count = devices.count,
-                 .workers = (int)flags->workers,
-                 .yield_interval = (double)flags->max_yield_interval / 1000,
-                 .memory_limit = flags->memory_limit},
-        .cluster = {.hostfile = flags->hostfile,
-                    .oversubscribe = flags->oversubscribe,
-                    .timeout = (double)flags->rank_timeout,
-                    .restarts = (int)flags->max_rank_restarts,
-                    .cpu_isa = strcmp(flags->cpu_isa, "auto") == 0 ? NULL : flags->cpu_isa,
-                    .cuda_module = flags->cuda_module,
-                    .tf32 = strcmp(flags->tf32, "on") == 0},
-        .limits = services.limits,
-        .unfinished_limit = flags->max_jobs,
-        .crash_limit = flags->max_crashes,
-        .checkpoint_seconds = flags->checkpoint_interval,
-        .logger = logger,
-        .metrics = services.metrics,
-    };
+    const JobsOptions jobs = jobs_options(&services, logger);
     TRY(jobs_create(&jobs, &services.jobs));
     const ResidentOptions loading = {.pool = jobs_pool(services.jobs),
                                      .files = store_files(services.store),
@@ -193,10 +203,10 @@ static void shorten_spinning(char **argv) {
     char program[PATH_MAX] = "";
     // NOLINTBEGIN(concurrency-mt-unsafe)
     if (getenv("GOMP_SPINCOUNT") || getenv("OMP_WAIT_POLICY")) return;
-    if (readlink("/proc/self/exe", program, sizeof program - 1) > 0 &&
-        setenv("GOMP_SPINCOUNT", "5000", 1) == 0)
-        execv(program, argv); // NOLINT(clang-analyzer-optin.taint.GenericTaint): its own path
+    Status status = program_path(program);
+    if (!status && setenv("GOMP_SPINCOUNT", "5000", 1) == 0) execv(program, argv);
     // NOLINTEND(concurrency-mt-unsafe)
+    status_free(status);
 }
 
 int main(int argc, char **argv) {

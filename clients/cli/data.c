@@ -8,6 +8,7 @@
 #include <zip.h>
 
 #include "common/checked.h"
+#include "common/clock.h"
 
 enum { NAMED_SKIPPED = 20, SHOWN_ROWS = 8, SHOWN_VALUES = 8, SHOWN_NAMES = 20, SHOWN_BYTES = 40 };
 
@@ -79,7 +80,7 @@ static void show_progress(void *context, int64_t sent, int64_t total) {
     const Transfer *transfer = context;
     terminal_bar(transfer->terminal,
                  (Bar){"Upload", " MiB", (double)(sent >> 20), (double)(total >> 20),
-                       seconds_now() - transfer->began, .only_live = true});
+                       clock_seconds() - transfer->began, .only_live = true});
 }
 
 static Status find_stored(Session *session, const char *id, fitd_dataset **dataset) {
@@ -115,7 +116,7 @@ Status data_resolve(Session *session, const char *name, const char *y, DataUse u
         files.like_published = session->request.model_published;
     }
     files.progress = show_progress;
-    files.context = &(Transfer){&session->terminal, seconds_now()};
+    files.context = &(Transfer){&session->terminal, clock_seconds()};
     status = checked(fitd_upload_files(session->client, &files,
                                        use == FOR_KEEPING ? 0 : FITD_TEMPORARY, dataset));
     terminal_clear_bar(&session->terminal);

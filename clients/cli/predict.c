@@ -9,6 +9,8 @@
 #include "clients/c/output_file.h"
 #include "clients/cli/data.h"
 #include "clients/cli/npy.h"
+#include "common/clock.h"
+#include "common/text.h"
 
 enum { MAX_REQUEST_BYTES = 60 << 20 }; /* within the default limit of a message */
 
@@ -32,10 +34,6 @@ typedef struct {
     double began;
     Status failure;
 } Gathering;
-
-static bool ends_with(const char *text, const char *end) {
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
 
 static Status write_failure(const Gathering *gathering) {
     return status_from_errno("cannot write %s",
@@ -81,7 +79,7 @@ static bool receive(void *context, const fitd_chunk *chunk) {
     if (chunk->output_index == 0)
         terminal_bar(&gathering->session->terminal,
                      (Bar){"Predict", NULL, (double)rows, (double)output->tensor.shape[0],
-                           seconds_now() - gathering->began, .only_live = true});
+                           clock_seconds() - gathering->began, .only_live = true});
     return !gathering->failure;
 }
 
@@ -210,7 +208,7 @@ static Status check_output(const Session *session) {
 /* From a job, or with a NULL `job_id` for the session's request. */
 static Status gather(Session *session, const char *job_id) {
     Status status = OK;
-    Gathering gathering = {.session = session, .values = json_array(), .began = seconds_now()};
+    Gathering gathering = {.session = session, .values = json_array(), .began = clock_seconds()};
     const char *path = session->output;
     if (path && ends_with(path, ".npy")) TRY(output_file_open(&gathering.npy, path));
     status = checked(

@@ -14,6 +14,7 @@
 #include <wctype.h>
 
 #include "common/checked.h"
+#include "common/clock.h"
 
 #define REDRAW_SECONDS 0.05
 #define PLAIN_LINE_SECONDS 10.0
@@ -21,18 +22,12 @@
 
 enum { BAR_CELLS = 20, MAX_COLUMNS = 12 };
 
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
 Terminal terminal_detect(void) {
     setlocale(LC_CTYPE, ""); // NOLINT(concurrency-mt-unsafe): there are no other threads yet
     const char *kind = getenv("TERM");
     return (Terminal){.live = isatty(STDOUT_FILENO) && !(kind && strcmp(kind, "dumb") == 0),
                       .unicode = strcmp(nl_langinfo(CODESET), "UTF-8") == 0,
-                      .shown_at = seconds_now()};
+                      .shown_at = clock_seconds()};
 }
 
 Status terminal_use_json(Terminal *terminal) {
@@ -109,7 +104,7 @@ void terminal_line(Terminal *terminal, FILE *stream, const char *format, ...) {
     fputc('\n', stream);
     fflush(stream);
     free(text);
-    terminal->shown_at = seconds_now();
+    terminal->shown_at = clock_seconds();
 }
 
 static int terminal_columns(void) {
@@ -120,7 +115,7 @@ static int terminal_columns(void) {
 void terminal_bar(Terminal *terminal, Bar bar) {
     double pause = !terminal->live ? PLAIN_LINE_SECONDS : terminal->bar_shown ? REDRAW_SECONDS : 0;
     if (!(bar.done > 0 && bar.done <= bar.total) || (bar.only_live && !terminal->live) ||
-        seconds_now() - terminal->shown_at < pause)
+        clock_seconds() - terminal->shown_at < pause)
         return;
     Text counts = {0}, line = {0}, metrics = metrics_text(bar.logs, bar.log_count);
     text_append(&counts, " %*.0f/%.0f%s" SEPARATOR "ETA %s", snprintf(NULL, 0, "%.0f", bar.total),
@@ -151,7 +146,7 @@ void terminal_bar(Terminal *terminal, Bar bar) {
     fputs("\033[K", stdout);
     fflush(stdout);
     terminal->bar_shown = true;
-    terminal->shown_at = seconds_now();
+    terminal->shown_at = clock_seconds();
 }
 
 void table_add(Table *table, const char *format, ...) {

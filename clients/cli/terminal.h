@@ -68,6 +68,4 @@ Text time_text(double seconds_since_1970);
 Text metrics_text(const fitd_metric *logs, size_t count); /* each as " - loss: 0.1234" */
 Text tensors_text(const fitd_tensor *tensors, size_t count);
 
-double seconds_now(void);
-
 #endif

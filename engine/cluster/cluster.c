@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "common/checked.h"
+#include "common/program.h"
 #include "engine/cluster/team.h"
 #include "engine/cluster/topology.h"
 #include "engine/train/loop.h"
@@ -19,7 +20,7 @@ enum {
 
 struct Cluster {
     ClusterOptions options;
-    char worker[PATH_MAX + 16];
+    char worker[PATH_MAX];
     Topology topology;
     int cores;             /* of the pool, which counts hardware threads and obeys a cgroup */
     int slots, host_slots; /* of the hostfile: in all, and the most on one line */
@@ -66,9 +67,7 @@ Status cluster_create(const ClusterOptions *options, Cluster **created) {
     *c = (Cluster){*options, .cores = pool_stats(options->pool).cores,
                    .lock = PTHREAD_MUTEX_INITIALIZER};
     topology_read_own(&c->topology);
-    if (readlink("/proc/self/exe", c->worker, PATH_MAX) <= 0)
-        TRY(status_from_errno("finding the program's directory"));
-    memcpy(strrchr(c->worker, '/'), "/fitd-worker", sizeof "/fitd-worker");
+    TRY(program_neighbour("fitd-worker", c->worker));
     if (options->hostfile)
         TRY(status_context(read_hostfile(c), "--hostfile %s", options->hostfile));
     *created = c;

@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
-#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +13,7 @@
 
 #include "common/checked.h"
 #include "common/clock.h"
+#include "common/program.h"
 
 enum { GRACE_SECONDS = 5, MAX_ARGUMENTS = 32 };
 
@@ -46,27 +46,8 @@ static int spawn(const MpiexecOptions *o, const int streams[3], pid_t *child) {
     else /* Through shared memory alone. */
         ADD(arguments, "--host", here, "--mca", "pml", "ob1", "--mca", "btl", "self,sm");
     ADD(arguments, o->worker, "rank", o->prefix);
-
-    sigset_t none, all;
-    sigemptyset(&none);
-    sigfillset(&all);
-    posix_spawn_file_actions_t actions;
-    posix_spawnattr_t attributes;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawnattr_init(&attributes);
-    posix_spawnattr_setsigmask(&attributes, &none);
-    posix_spawnattr_setsigdefault(&attributes, &all);
-    /* In a session of its own, so that Ctrl-C at the server leaves time for a checkpoint. */
-    int error = posix_spawnattr_setflags(
-        &attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSID);
-    for (int i = 0; i < 3 && !error; i++)
-        error = posix_spawn_file_actions_adddup2(&actions, streams[i], i);
-    if (!error) error = posix_spawn_file_actions_addclosefrom_np(&actions, 3);
-    if (!error)
-        error = posix_spawn(child, o->worker, &actions, &attributes, (char **)arguments, environ);
-    posix_spawnattr_destroy(&attributes);
-    posix_spawn_file_actions_destroy(&actions);
-    return error;
+    /* Ctrl-C at the server must leave time for a checkpoint. */
+    return program_spawn((char **)arguments, environ, streams, OWN_SESSION, child);
 }
 
 Status mpiexec_start(const MpiexecOptions *options, Mpiexec **started) {

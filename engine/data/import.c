@@ -130,6 +130,11 @@ Status spool_finish(Spool *spool, Bytes *bytes) {
     return status;
 }
 
+Status memory_write(void *place, const void *bytes, int64_t count) {
+    *(void **)place = mempcpy(*(void **)place, bytes, (size_t)count);
+    return OK;
+}
+
 Status import_copy(Import *import, Bytes bytes, ByteSink *sink, void *context) {
     Status status = OK;
     for (int64_t at = 0; at < bytes.size; at += PIECE_BYTES) {

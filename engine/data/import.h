@@ -50,4 +50,7 @@ MUST_CHECK Status import_copy(Import *import, Bytes bytes, ByteSink *sink, void 
 MUST_CHECK Status import_write(Import *import, const Dataset *dataset, ByteSink *sink,
                                void *context);
 
+/* A ByteSink. `place` is the address of a pointer, which it moves past what it has written. */
+MUST_CHECK Status memory_write(void *place, const void *bytes, int64_t count);
+
 #endif

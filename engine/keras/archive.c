@@ -10,6 +10,7 @@
 #include <zip.h>
 
 #include "common/checked.h"
+#include "common/text.h"
 #include "engine/keras/archive_weights.h"
 
 #define METADATA "metadata.json"
@@ -52,10 +53,6 @@ static const struct {
 static Status over_limit(const char *what, uint64_t size, int64_t limit) {
     return status_new(STATUS_RESOURCE_EXHAUSTED,
                       "%s has %" PRIu64 " bytes, and the limit is %" PRId64, what, size, limit);
-}
-
-static bool starts_with(const char *text, const char *start) {
-    return strncmp(text, start, strlen(start)) == 0;
 }
 
 static const char *skip_bom(const char *text) {

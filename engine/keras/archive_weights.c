@@ -8,16 +8,17 @@
 #include <limits.h>
 #include <poll.h>
 #include <signal.h>
-#include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "common/checked.h"
+#include "common/clock.h"
+#include "common/program.h"
+#include "common/text.h"
 #include "engine/keras/weights/protocol.h"
 
 /* How much longer than its processor time the helper may take on a busy machine. */
@@ -39,47 +40,24 @@ static int64_t size_of(FILE *file) {
 
 static Status find_helper(char path[PATH_MAX]) {
     static const char *const places[] = {"fitd-weights", "../bin/fitd-weights"};
-    ssize_t length = readlink("/proc/self/exe", path, PATH_MAX - 32);
-    char *slash = length > 0 ? memrchr(path, '/', (size_t)length) : NULL;
-    for (int i = 0; slash && i < COUNT_OF(places); i++) {
-        snprintf(slash, 32, "/%s", places[i]);
+    for (int i = 0; i < COUNT_OF(places); i++) {
+        Status status = program_neighbour(places[i], path);
+        if (status) return status;
         if (access(path, X_OK) == 0) return OK;
     }
     return status_new(STATUS_INTERNAL, "the program fitd-weights is missing from beside fitd");
 }
 
-/* `streams` become its standard input, output and error. Returns an errno. */
 static int spawn(char *const *arguments, const int streams[3], pid_t *child) {
     char *environment[2] = {0};
     for (char **entry = environ; *entry; entry++)
-        if (strncmp(*entry, "LD_LIBRARY_PATH=", 16) == 0) environment[0] = *entry;
-    sigset_t none, all;
-    sigemptyset(&none);
-    sigfillset(&all);
-
-    posix_spawn_file_actions_t actions;
-    posix_spawnattr_t attributes;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawnattr_init(&attributes);
-    posix_spawnattr_setsigmask(&attributes, &none);
-    posix_spawnattr_setsigdefault(&attributes, &all);
-    /* In a group of its own, so that Ctrl-C at the server does not look like a damaged file. */
-    int error = posix_spawnattr_setflags(
-        &attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETPGROUP);
-    for (int i = 0; i < 3 && !error; i++)
-        error = posix_spawn_file_actions_adddup2(&actions, streams[i], i);
-    if (!error) error = posix_spawn_file_actions_addclosefrom_np(&actions, 3);
-    if (!error)
-        error = posix_spawn(child, arguments[0], &actions, &attributes, arguments, environment);
-    posix_spawnattr_destroy(&attributes);
-    posix_spawn_file_actions_destroy(&actions);
-    return error;
+        if (starts_with(*entry, "LD_LIBRARY_PATH=")) environment[0] = *entry;
+    /* Ctrl-C at the server must not look like a damaged file. */
+    return program_spawn(arguments, environment, streams, OWN_GROUP, child);
 }
 
 static int64_t now_ms(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+    return (int64_t)(clock_seconds() * 1000);
 }
 
 /* Reads the helper's message until it exits or `message` is full. False if time runs out. */

@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/text.h"
+
 /* A status travels in gRPC's metadata, which clients cap at 8 KiB after escaping. */
 enum { MAX_PROBLEMS = 1000, MAX_MESSAGE = 512, MAX_STATUS = 4000 };
 
@@ -288,7 +290,7 @@ bool json_is_builtin(const json_t *json) {
     /* Keras writes a user's class with a null module and a registered name. */
     if (!module || json_is_null(module)) return !member_string(json, "registered_name");
     if (!name) return false;
-    return strcmp(name, "keras") == 0 || strncmp(name, "keras.", strlen("keras.")) == 0 ||
+    return strcmp(name, "keras") == 0 || starts_with(name, "keras.") ||
            (strcmp(name, "builtins") == 0 && json_has_class(json, "function"));
 }
 

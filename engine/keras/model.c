@@ -4,16 +4,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/text.h"
 #include "engine/data/file.h"
 #include "engine/keras/network.h"
 #include "engine/text/lookup.h"
 
 /* What a model that names no version is taken for, and written as. */
 #define KERAS_VERSION "3.15.1"
-
-static bool starts_with(const char *text, const char *prefix) {
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
 
 /* Python writes Infinity, which is not JSON. Within the model, the greatest double stands for it.
  */

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/text.h"
 #include "engine/data/file.h"
 
 enum { MAX_NAME = 256, LINKS_PER_NODE = 16 };
@@ -38,10 +39,6 @@ static bool within_limit(Reader *r, int64_t count, int limit, const char *what) 
     return !must_stop(r);
 }
 
-static int compare_keys(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 /* Keras walks a dict in the order of its keys. The list ends in NULL. */
 static const char **sorted_keys(Reader *r, json_t *object) {
     const char **keys = NEW(r, const char *, json_object_size(object) + 1), *key;
@@ -49,7 +46,7 @@ static const char **sorted_keys(Reader *r, json_t *object) {
     json_t *value;
     if (!keys) return NULL;
     json_object_foreach(object, key, value) keys[count++] = key;
-    qsort((void *)keys, count, sizeof *keys, compare_keys);
+    qsort((void *)keys, count, sizeof *keys, compare_texts);
     return keys;
 }
 
@@ -407,7 +404,7 @@ static const char *read_name(Config *entry, Config *c, const char *class_name) {
 /* Finds what kind of layer it is, and gives the module where Keras keeps that. */
 static const char *read_class(Reader *r, Config *entry, Config *c, Layer *layer) {
     const char *module = config_string(entry, "module", NULL), *name = layer->class_name;
-    layer->is_operation = module && strncmp(module, "keras.src.ops", strlen("keras.src.ops")) == 0;
+    layer->is_operation = module && starts_with(module, "keras.src.ops");
     if (!json_is_builtin(entry->json) || strcmp(name, "Lambda") == 0) {
         config_problem(entry, "class_name",
                        "\"%s\"%s%s is Python code, which the server does not run", name,

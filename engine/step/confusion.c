@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/text.h"
+
 /* Thresholds. The sums are (labels, 2, thresholds + 1): the weight of the false and of the true
  * targets whose prediction is above each threshold, and last of all of them. */
 
@@ -396,8 +398,7 @@ static Value *iou_weights(Score *s, Value *target) {
     const json_t *dtype = config_take(s->config, "dtype");
     const char *name = json_string_value(dtype);
     Value *weights = score_element_weights(s, target);
-    if (!dtype || (name && strncmp(name, "int", strlen("int")) == 0))
-        return graph_cast(s->g, weights, DTYPE_I32);
+    if (!dtype || (name && starts_with(name, "int"))) return graph_cast(s->g, weights, DTYPE_I32);
     config_dtype(s->config);
     return weights;
 }

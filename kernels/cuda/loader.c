@@ -1,19 +1,16 @@
 #include "kernels/cuda/cuda.h"
 
 #include <dlfcn.h>
-#include <limits.h>
-#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
-/* NOLINTBEGIN(clang-analyzer-optin.taint.GenericTaint): the kernel gives the program's path. */
+#include "common/program.h"
+
 Status cuda_module_open(const char *path, const CudaModule **module) {
-    char beside[PATH_MAX + 32] = "";
+    char beside[PATH_MAX] = "";
     if (!path) {
-        if (readlink("/proc/self/exe", beside, PATH_MAX) < 0)
-            return status_from_errno("finding the program's directory");
-        char *name = strrchr(beside, '/');
-        snprintf(name, sizeof beside - (size_t)(name - beside), "/../lib/libfitd_cuda.so");
+        Status status = program_neighbour("../lib/libfitd_cuda.so", beside);
+        if (status) return status;
         if (access(beside, F_OK) != 0)
             return status_new(STATUS_UNAVAILABLE, "this build has no CUDA back end (%s is missing)",
                               beside);
@@ -31,4 +28,3 @@ Status cuda_module_open(const char *path, const CudaModule **module) {
                           (*module)->version, FITD_VERSION);
     return OK;
 }
-/* NOLINTEND(clang-analyzer-optin.taint.GenericTaint) */

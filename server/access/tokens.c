@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "common/arena.h"
+#include "common/text.h"
 #include "server/access/text_file.h"
 
 #define HEADER "fitd-tokens 1"
@@ -53,7 +54,7 @@ static Status entry_parse(char *line, Entry *entry) {
     const char *name = strtok_r(line, BLANKS, &rest), *role = strtok_r(NULL, BLANKS, &rest),
                *hash = strtok_r(NULL, BLANKS, &rest);
     const size_t digits = 2 * sizeof entry->hash.bytes;
-    if (!hash || strtok_r(NULL, BLANKS, &rest) || strncmp(hash, SCHEME, strlen(SCHEME)) != 0 ||
+    if (!hash || strtok_r(NULL, BLANKS, &rest) || !starts_with(hash, SCHEME) ||
         strlen(hash += strlen(SCHEME)) != digits || strspn(hash, hex_digits) != digits)
         return INVALID("it is not NAME ROLE " SCHEME "HASH");
     for (size_t i = 0; i < digits; i++)

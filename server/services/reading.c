@@ -141,11 +141,6 @@ static Status count_bytes(void *total, const void *bytes, int64_t count) {
     return OK;
 }
 
-static Status copy_bytes(void *place, const void *bytes, int64_t count) {
-    *(void **)place = mempcpy(*(void **)place, bytes, (size_t)count);
-    return OK;
-}
-
 Status dataset_from_files(RpcCall *call, const Fitd__V1__Files *message, const Recipe *recipe,
                           const Dataset **result) {
     Status status = OK;
@@ -174,7 +169,7 @@ Status dataset_from_files(RpcCall *call, const Fitd__V1__Files *message, const R
     TRY(dataset_write(read, count_bytes, &size));
     void *copy = arena_alloc(arena, 1, (size_t)size), *end = copy;
     TRY(allocated(copy));
-    TRY(dataset_write(read, copy_bytes, (void *)&end));
+    TRY(dataset_write(read, memory_write, (void *)&end));
     TRY(dataset_read(copy, size, arena, dataset));
     *result = dataset;
 done:

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "common/checked.h"
+#include "common/text.h"
 #include "server/rpc/message.h"
 #include "server/serving/warming.h"
 
@@ -196,10 +197,6 @@ void registry_destroy(Registry *registry) {
 }
 
 /* Changes */
-
-static bool ends_with(const char *text, const char *end) {
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
 
 /* Clients take a name where they take a path, so it must not look like one. */
 static Status check_name(const char *name) {

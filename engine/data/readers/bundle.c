@@ -216,16 +216,11 @@ void bundle_close(Bundle *bundle) {
     if (bundle->zip) zip_discard(bundle->zip);
 }
 
-static Status copy_out(void *place, const void *bytes, int64_t count) {
-    *(void **)place = mempcpy(*(void **)place, bytes, (size_t)count);
-    return OK;
-}
-
 Status member_read(Bundle *bundle, const Member *member, uint8_t *bytes, int64_t count) {
     void *place = bytes;
-    if (bundle->zip) return unzip(bundle, member, count, copy_out, (void *)&place);
-    return import_copy(bundle->import, (Bytes){bundle->file.data + member->place, count}, copy_out,
-                       (void *)&place);
+    if (bundle->zip) return unzip(bundle, member, count, memory_write, (void *)&place);
+    return import_copy(bundle->import, (Bytes){bundle->file.data + member->place, count},
+                       memory_write, (void *)&place);
 }
 
 Status member_unpack(Bundle *bundle, const Member *member, Bytes *bytes) {

@@ -2,6 +2,7 @@
  * are in the order of Keras's `image_dataset_from_directory`. */
 #include <stdlib.h>
 
+#include "common/text.h"
 #include "engine/data/images/image.h"
 #include "engine/data/readers/bundle.h"
 
@@ -132,10 +133,6 @@ static bool enter_only_folder(Folder *f) {
     return true;
 }
 
-static int compare_names(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 static Status find_classes(Folder *f) {
     Status status = OK;
     Import *import = f->bundle->import;
@@ -152,7 +149,7 @@ static Status find_classes(Folder *f) {
             json_object_set_new_nocheck(seen, *added, json_true()) != 0)
             TRY(status_out_of_memory());
     }
-    if (names) qsort((void *)names, (size_t)count, sizeof *names, compare_names);
+    if (names) qsort((void *)names, (size_t)count, sizeof *names, compare_texts);
     for (int i = 0; i < given.count; i++)
         if (!json_object_get(seen, given.items[i]))
             TRY(INVALID("class_names has \"%s\", but the subfolders are %s", given.items[i],

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "common/text.h"
 #include "engine/data/readers/csv.h"
 
 enum { SAMPLE_ROWS = 1000 };
@@ -345,10 +346,6 @@ static Status choose_decimal_mark(Table *t) {
                 SHOWN(t->either));
 }
 
-static int compare_names(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 /* "Cat" beside "cat" is more often a slip than a class. Single letters are another matter. */
 static Status check_labels_differ(const Table *t) {
     Status status = OK;
@@ -382,7 +379,7 @@ static Status number_classes(Table *t) {
     t->classes = (Names){names, 0};
     json_object_foreach(t->labels, label, line)
         TRY(allocated(names[t->classes.count++] = arena_printf(&t->import->arena, "%s", label)));
-    qsort((void *)names, (size_t)t->classes.count, sizeof *names, compare_names);
+    qsort((void *)names, (size_t)t->classes.count, sizeof *names, compare_texts);
     for (int i = 0; i < t->classes.count; i++)
         json_integer_set(json_object_get(t->labels, names[i]), i);
 done:
