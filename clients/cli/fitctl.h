@@ -22,7 +22,7 @@ typedef struct {
     Arena arena;
 } Session;
 
-/* The commands. main.c has checked their options and the number of their operands. */
+/* The commands. Their options and the number of their operands have been checked. */
 MUST_CHECK Status command_fit(Session *session);
 MUST_CHECK Status command_evaluate(Session *session);
 MUST_CHECK Status command_logs(Session *session);
