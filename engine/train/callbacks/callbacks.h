@@ -1,5 +1,5 @@
 /* A fit's callbacks, which run in their order between executions. A new one is a line in the table
- * of callbacks.c. They belong to the thread that has entered the job's stream. */
+ * of classes.c. They belong to the thread that has entered the job's stream. */
 #ifndef ENGINE_TRAIN_CALLBACKS_CALLBACKS_H
 #define ENGINE_TRAIN_CALLBACKS_CALLBACKS_H
 

@@ -1,4 +1,4 @@
-/* Keras's TensorBoard callback, for callbacks.c. It hands summaries to the job's listener, under
+/* Keras's TensorBoard callback. It hands summaries to the job's listener, under
  * the tags that Keras gives them, and changes nothing in the job. */
 #ifndef ENGINE_TRAIN_CALLBACKS_TENSORBOARD_H
 #define ENGINE_TRAIN_CALLBACKS_TENSORBOARD_H
