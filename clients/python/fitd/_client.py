@@ -357,15 +357,11 @@ class Client:
 
     def datasets(self) -> list[Dataset]:
         """All datasets, newest first."""
-        datasets: list[Dataset] = []
-        request = dataset_pb2.ListDatasetsRequest()
-        while True:
-            with self._connection.errors():
-                page = self._connection.datasets.ListDatasets(request)
-            datasets += (Dataset(self._connection, message) for message in page.datasets)
-            if not page.next_page_token:
-                return datasets
-            request.page_token = page.next_page_token
+        connection = self._connection
+        pages = connection.pages(
+            connection.datasets.ListDatasets, dataset_pb2.ListDatasetsRequest()
+        )
+        return [Dataset(connection, message) for page in pages for message in page.datasets]
 
     def job(self, job_id: str) -> Job:
         """A job that was submitted earlier, by any process."""
@@ -375,15 +371,9 @@ class Client:
 
     def jobs(self) -> list[Job]:
         """All jobs, newest first."""
-        jobs: list[Job] = []
-        request = job_pb2.ListJobsRequest()
-        while True:
-            with self._connection.errors():
-                page = self._connection.jobs.ListJobs(request)
-            jobs += (Job(self._connection, message) for message in page.jobs)
-            if not page.next_page_token:
-                return jobs
-            request.page_token = page.next_page_token
+        connection = self._connection
+        pages = connection.pages(connection.jobs.ListJobs, job_pb2.ListJobsRequest())
+        return [Job(connection, message) for page in pages for message in page.jobs]
 
     def status(self) -> _server.ServerStatus:
         """The server's version, resources, load and metrics."""

@@ -198,7 +198,8 @@ def _compile_config(model: Any, graph: Any, y: NamedArrays) -> dict[str, Any] | 
 def save(model: Any, file: IO[bytes], *, fitting: bool = False) -> Any:
     """Writes a `.keras` file without dates, so that the server stores an unchanged model once.
 
-    It gives the model that is in the file, which for one with Python code is its twin.
+    So a prediction's file has the optimizer too. It gives the model that is in the file, which for
+    one with Python code is its twin. That is traced each time: nothing else shows what has changed.
     """
     x, y = _samples.get(model, (None, []))
     with tempfile.TemporaryDirectory() as directory, ExitStack() as traced:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
@@ -103,6 +103,16 @@ class Connection:
                 message = f"cannot reach fitd at {self.address}: {message}"
             raise Error(error.code(), message) from None
         self._reached = True
+
+    def pages(self, call: Callable[[Any], _T], request: Any) -> Iterator[_T]:
+        """Every response to a List call."""
+        while True:
+            with self.errors():
+                page: Any = call(request)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
     def cancel(self, job_id: str) -> None:
         """For a caller that is about to raise an error of its own."""

@@ -76,13 +76,8 @@ def get(connection: Connection, name: str) -> serving_pb2.PublishedModel:
 
 def list_all(connection: Connection) -> Iterator[PublishedModel]:
     request = serving_pb2.ListPublishedModelsRequest()
-    while True:
-        with connection.errors():
-            page = connection.serving.ListPublishedModels(request)
+    for page in connection.pages(connection.serving.ListPublishedModels, request):
         yield from map(published_model, page.published_models)
-        if not page.next_page_token:
-            return
-        request.page_token = page.next_page_token
 
 
 def _slice(data: Arrays, start: int, stop: int | None) -> dataset_pb2.DataSource:
