@@ -5,6 +5,7 @@ import json
 import os
 import random
 import zipfile
+from functools import partial
 
 import grpc
 import h5py
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import fitd
+import samples
 
 INVALID, EXHAUSTED = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED
 CONFIG = json.dumps(
@@ -29,6 +31,7 @@ CONFIG = json.dumps(
 PATH = "layers/dense/vars/0"
 KERNEL = np.array([[1, -2], [3, 4], [-5, 6]], "float32")
 EYE = np.eye(3, dtype="float32")
+zipped = partial(samples.zipped, compression=zipfile.ZIP_STORED)  # As Keras writes them.
 
 
 def plain_kernel(file):
@@ -40,14 +43,6 @@ def weights(add_kernel=plain_kernel, **options):
     with h5py.File(image, "w", **options) as file:
         file["layers/dense/vars/1"] = np.zeros(2, "float32")
         add_kernel(file)
-    return image.getvalue()
-
-
-def zipped(members, compression=zipfile.ZIP_STORED):
-    image = io.BytesIO()
-    with zipfile.ZipFile(image, "w", compression) as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
     return image.getvalue()
 
 
@@ -111,7 +106,9 @@ def test_deflated_members_a_bom_and_a_cycle_of_groups(kernel_of):
         file["layers/dense/vars/loop"] = file["layers"]
 
     content = members(weights(add)) | {"config.json": "\ufeff" + CONFIG}
-    np.testing.assert_array_equal(kernel_of(zipped(content, zipfile.ZIP_DEFLATED)), KERNEL)
+    np.testing.assert_array_equal(
+        kernel_of(zipped(content, compression=zipfile.ZIP_DEFLATED)), KERNEL
+    )
 
 
 def test_written_file(client, save, tmp_path):
@@ -214,9 +211,13 @@ def test_one_array_under_many_names(refused):
 
 def test_members_that_inflate(refused):
     large = members(weights()) | {"config.json": CONFIG + " " * (33 << 20)}
-    refused(zipped(large, zipfile.ZIP_DEFLATED), EXHAUSTED, "config.json .* limit is 33554432")
+    refused(
+        zipped(large, compression=zipfile.ZIP_DEFLATED),
+        EXHAUSTED,
+        "config.json .* limit is 33554432",
+    )
 
-    lying = bytearray(zipped(members(weights() + bytes(8 << 20)), zipfile.ZIP_DEFLATED))
+    lying = bytearray(zipped(members(weights() + bytes(8 << 20)), compression=zipfile.ZIP_DEFLATED))
     size = lying.rindex(b"PK\1\2") + 24
     lying[size : size + 4] = (1000).to_bytes(4, "little")
     refused(bytes(lying), INVALID, "model.weights.h5 is cut off or damaged")

@@ -1,17 +1,13 @@
 /* Files that h5py and Keras make are in tests/system/data/test_model_files.py. */
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
 
-#include <cmocka.h>
-
 #include "common/checked.h"
 #include "engine/keras/archive.h"
+#include "tests/unit/support.h"
 
 enum { FILE_BYTES = 1 << 16 };
 
@@ -24,17 +20,6 @@ static int remove_path(void **path) {
     int result = unlink(*path);
     free(*path);
     return result;
-}
-
-static void assert_ok(Status status) {
-    assert_string_equal(status_message(status), "");
-}
-
-static void assert_fails(Status status, StatusCode code, const char *part) {
-    if (!strstr(status_message(status), part))
-        fail_msg("\"%s\" lacks \"%s\"", status_message(status), part);
-    assert_int_equal(status_code(status), code);
-    status_free(status);
 }
 
 static void save(const char *path, const char *bytes, size_t size) {

@@ -1,35 +1,23 @@
 /* What the compiler saves, the plan cache and the memory planner. */
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include <cmocka.h>
 
 #include "common/checked.h"
 #include "engine/compile/cache.h"
 #include "engine/compile/passes.h"
 #include "engine/runtime/instance.h"
-#include "kernels/cpu/cpu.h"
+#include "tests/unit/support.h"
 
 typedef struct {
-    Device *device;
     Stream *stream;
     StateTable table;
     Graph *g;
 } Fixture;
 
-static void assert_ok(Status status) {
-    assert_string_equal(status_message(status), "");
-}
-
 static int set_up(void **state) {
     Fixture *f = *state = calloc(1, sizeof *f);
-    assert_ok(cpu_device_create(NULL, &f->device));
-    assert_ok(f->device->ops->stream_create(f->device, 1, &f->stream));
-    assert_ok(f->device->ops->enter(f->stream));
+    f->stream = cpu_stream_open(1);
     assert_ok(graph_create(&f->table, &f->g));
     return 0;
 }
@@ -38,9 +26,7 @@ static int tear_down(void **state) {
     Fixture *f = *state;
     graph_destroy(f->g);
     state_clear(&f->table);
-    f->device->ops->leave(f->stream);
-    f->device->ops->stream_destroy(f->stream);
-    device_destroy(f->device);
+    cpu_stream_close(f->stream);
     free(f);
     return 0;
 }

@@ -1,17 +1,12 @@
 /* Random graphs of every builder. Their gradients must agree with finite differences in double
  * precision, and their compiled plans with the interpreter, over two steps that write variables. */
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include <cmocka.h>
-
 #include "common/checked.h"
 #include "engine/runtime/instance.h"
-#include "kernels/cpu/cpu.h"
 #include "tests/unit/engine/interpret.h"
+#include "tests/unit/support.h"
 
 enum { GRAPHS = 400, MOVES = 14, MAX_WEIGHTS = 64, MAX_ELEMENTS_HERE = 1500 };
 
@@ -26,10 +21,6 @@ typedef struct {
     Value *loss, *gradients[MAX_WEIGHTS];
     int forward_nodes;
 } Maker;
-
-static void assert_ok(Status status) {
-    assert_string_equal(status_message(status), "");
-}
 
 static int pick(Maker *m, int64_t count) {
     return (int)(random_bits(m->draws++, m->seed) % (uint32_t)count);
@@ -383,15 +374,9 @@ static void check_plan(Stream *stream, uint32_t seed) {
 
 static void plans_match_the_interpreter(void **state) {
     (void)state;
-    Device *device;
-    Stream *stream;
-    assert_ok(cpu_device_create(NULL, &device));
-    assert_ok(device->ops->stream_create(device, 1, &stream));
-    assert_ok(device->ops->enter(stream));
+    Stream *stream = cpu_stream_open(1);
     for (uint32_t seed = 0; seed < GRAPHS; seed++) check_plan(stream, seed);
-    device->ops->leave(stream);
-    device->ops->stream_destroy(stream);
-    device_destroy(device);
+    cpu_stream_close(stream);
 }
 
 int main(void) {

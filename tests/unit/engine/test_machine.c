@@ -1,45 +1,6 @@
 /* The limits of made-up cgroups. */
-#include <ftw.h>
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
-
-#include <cmocka.h>
-
 #include "engine/pool/machine.h"
-
-static int make_root(void **root) {
-    *root = strdup(P_tmpdir "/fitd-machine-XXXXXX");
-    return mkdtemp(*root) ? 0 : -1;
-}
-
-static int remove_one(const char *path, const struct stat *about, int type, struct FTW *place) {
-    (void)about, (void)type, (void)place;
-    return remove(path);
-}
-
-static int remove_root(void **root) {
-    int result = nftw(*root, remove_one, 8, FTW_DEPTH); // NOLINT(concurrency-mt-unsafe)
-    free(*root);
-    return result;
-}
-
-static void write_file(const char *root, const char *name, const char *text) {
-    char path[256];
-    snprintf(path, sizeof path, "%s/%s", root, name);
-    for (char *slash = path + strlen(root) + 1; (slash = strchr(slash, '/')); *slash++ = '/') {
-        *slash = 0;
-        mkdir(path, 0700);
-    }
-    FILE *file = fopen(path, "w");
-    assert_non_null(file);
-    fputs(text, file);
-    fclose(file);
-}
+#include "tests/unit/engine/made_up_root.h"
 
 static void a_parent_group_limits_its_children(void **root) {
     int64_t memory = machine_memory(*root);
@@ -67,8 +28,8 @@ static void the_first_version_counts_too(void **root) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_setup_teardown(a_parent_group_limits_its_children, make_root, remove_root),
-        cmocka_unit_test_setup_teardown(the_first_version_counts_too, make_root, remove_root),
+        WITH_ROOT(a_parent_group_limits_its_children),
+        WITH_ROOT(the_first_version_counts_too),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,14 +1,9 @@
 /* What a predictor computes only once, and which queries share a batch. */
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include <cmocka.h>
-
 #include "engine/serve/predictor.h"
-#include "kernels/cpu/cpu.h"
+#include "tests/unit/support.h"
 
 #define LAYER(kind, config) ",{\"class_name\":\"" kind "\",\"config\":{" config "}}"
 #define MODEL(shape, layers)                                                                       \
@@ -36,10 +31,6 @@ static int packs;
 static Status count_pack(Stream *stream, const Call *call) {
     packs++;
     return recurrent->pack(stream, call);
-}
-
-static void assert_ok(Status status) {
-    assert_string_equal(status_message(status), "");
 }
 
 static int set_up(void **state) {

@@ -1,14 +1,8 @@
 /* The recurrent op in a graph: its gradients against finite differences, and when it packs. */
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdint.h>
-
-#include <cmocka.h>
-
 #include "common/checked.h"
 #include "engine/compile/plan.h"
-#include "kernels/cpu/cpu.h"
 #include "tests/unit/engine/interpret.h"
+#include "tests/unit/support.h"
 
 enum { STEPS = 4, ROWS = 2, UNITS = 3 };
 enum { X, KERNEL, INITIAL, BIAS, NOISE, VARIABLES };
@@ -20,10 +14,6 @@ typedef struct {
     Graph *g;
     Value *values[VARIABLES], *loss;
 } Problem;
-
-static void assert_ok(Status status) {
-    assert_string_equal(status_message(status), "");
-}
 
 static Value *wavy_sum(Graph *g, Value *x) {
     Value *bent = graph_map1(g, FN_TANH, graph_shift(g, x, 0.5));
@@ -140,15 +130,9 @@ static void check_packing(Stream *stream, Use use) {
 
 static void only_a_step_that_updates_the_kernel_packs_it(void **state) {
     (void)state;
-    Device *device;
-    Stream *stream;
-    assert_ok(cpu_device_create(NULL, &device));
-    assert_ok(device->ops->stream_create(device, 1, &stream));
-    assert_ok(device->ops->enter(stream));
+    Stream *stream = cpu_stream_open(1);
     for (Use use = PREDICTS; use <= TRAINS; use++) check_packing(stream, use);
-    device->ops->leave(stream);
-    device->ops->stream_destroy(stream);
-    device_destroy(device);
+    cpu_stream_close(stream);
 }
 
 int main(void) {

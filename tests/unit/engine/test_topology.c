@@ -1,18 +1,7 @@
 /* The choice and the placing of ranks, on made-up machines. */
-#include <ftw.h>
-#include <limits.h>
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
-
-#include <cmocka.h>
-
 #include "common/checked.h"
 #include "engine/cluster/topology.h"
+#include "tests/unit/engine/made_up_root.h"
 
 static Topology t;
 
@@ -70,43 +59,29 @@ static void ranks_avoid_the_cores_of_other_jobs(void **state) {
     assert_memory_equal(owners, ((int[]){-1, -1, -1, -1, 0, -1, 0, 1, 1, -1}), 10 * sizeof(int));
 }
 
-static void write_file(const char *root, int cpu, const char *name, const char *format, int a,
-                       int b) {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/sys/devices/system/cpu/cpu%d/%s", root, cpu, name);
-    for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = '\0';
-        mkdir(path, 0700);
-    }
-    FILE *file = fopen(path, "w");
-    assert_non_null(file);
-    fprintf(file, format, a, b);
-    fclose(file);
-}
-
-static int remove_entry(const char *path, const struct stat *about, int type, struct FTW *walk) {
-    (void)about, (void)type, (void)walk;
-    return remove(path);
+static void write_cpu_file(const char *root, int cpu, const char *name, const char *format, int a,
+                           int b) {
+    char path[128], text[32];
+    snprintf(path, sizeof path, "sys/devices/system/cpu/cpu%d/%s", cpu, name);
+    snprintf(text, sizeof text, format, a, b);
+    write_file(root, path, text);
 }
 
 /* Two sockets, of two nodes, of two cores, of two hardware threads. */
 static void only_physical_cores_count(void **state) {
-    (void)state;
-    char root[] = "/tmp/fitd-topology-XXXXXX";
-    assert_non_null(mkdtemp(root));
+    const char *root = *state;
     cpu_set_t allowed;
     CPU_ZERO(&allowed);
     for (int cpu = 0; cpu < 16; cpu++) {
         char node[32];
         const int core = cpu % 8;
         snprintf(node, sizeof node, "node%d/cpulist", core / 2);
-        write_file(root, cpu, node, "%d-%d\n", core, core);
-        write_file(root, cpu, "topology/thread_siblings_list", "%d,%d\n", core, core + 8);
-        write_file(root, cpu, "topology/physical_package_id", "%d\n", core / 4, 0);
+        write_cpu_file(root, cpu, node, "%d-%d\n", core, core);
+        write_cpu_file(root, cpu, "topology/thread_siblings_list", "%d,%d\n", core, core + 8);
+        write_cpu_file(root, cpu, "topology/physical_package_id", "%d\n", core / 4, 0);
         if (cpu != 0 && core != 7) CPU_SET(cpu, &allowed);
     }
     topology_read(root, &allowed, &t);
-    assert_int_equal(nftw(root, remove_entry, 16, FTW_DEPTH | FTW_PHYS), 0);
     assert_int_equal(t.core_count, 7);
     assert_int_equal(t.domain_count, 4);
     assert_memory_equal(t.cpus, ((int[]){1, 2, 3, 4, 5, 6, 8}), 7 * sizeof(int));
@@ -118,7 +93,7 @@ int main(void) {
         cmocka_unit_test(ranks_divide_a_node_evenly),
         cmocka_unit_test(no_rank_spans_two_nodes),
         cmocka_unit_test(ranks_avoid_the_cores_of_other_jobs),
-        cmocka_unit_test(only_physical_cores_count),
+        WITH_ROOT(only_physical_cores_count),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

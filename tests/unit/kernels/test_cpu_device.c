@@ -1,22 +1,12 @@
 /* What the CPU device promises besides its kernels, and that the checks catch a bad kernel. */
 #include <dirent.h>
 #include <float.h>
-#include <setjmp.h>
-#include <stdarg.h>
 #include <string.h>
 #include <unistd.h>
 
-#include <cmocka.h>
-
 #include "common/checked.h"
 #include "kernels/check/build.h"
-#include "kernels/cpu/cpu.h"
-
-static void expect_failure(Status status, StatusCode code, const char *words) {
-    assert_int_equal(status_code(status), code);
-    if (!strstr(status_message(status), words)) fail_msg("%s", status_message(status));
-    status_free(status);
-}
+#include "tests/unit/support.h"
 
 static int open_stream(void **state) {
     Device *device = NULL;
@@ -38,7 +28,7 @@ static int close_stream(void **state) {
 static void unknown_instruction_set(void **state) {
     (void)state;
     Device *device = NULL;
-    expect_failure(cpu_device_create("mmx", &device), STATUS_INVALID_ARGUMENT, "\"mmx\"");
+    assert_fails(cpu_device_create("mmx", &device), STATUS_INVALID_ARGUMENT, "\"mmx\"");
     assert_null(device);
 }
 
@@ -124,8 +114,8 @@ static void bad_kernels_are_caught(void **state) {
         stream->device->ops = &ops;
         Status status = check_run(stream, c, &got, NULL);
         stream->device->ops = good;
-        expect_failure(status ? status : check_compare(c, &got, &wanted, 1), STATUS_INTERNAL,
-                       bad[i].name);
+        assert_fails(status ? status : check_compare(c, &got, &wanted, 1), STATUS_INTERNAL,
+                     bad[i].name);
     }
     good->leave(stream);
     arena_clear(&arena);
