@@ -104,12 +104,13 @@ use_python() {
     export PATH=$venv/bin:$PATH
 }
 
-# Exports $PYTORCH_PYTHON, the Python of the benchmark's PyTorch peer.
+# Exports $PYTORCH_PYTHON, the Python of the benchmark's PyTorch peer. What torch.compile has built is
+# kept there too, since building it takes minutes.
 use_pytorch() {
     local prefix
     prefix=$cache/pytorch-$(digest tests/bench/pytorch.yml)
     once "$prefix" install_conda "$prefix" tests/bench/pytorch.yml
-    export PYTORCH_PYTHON=$prefix/bin/python
+    export PYTORCH_PYTHON=$prefix/bin/python TORCHINDUCTOR_CACHE_DIR=$prefix/inductor
 }
 
 # Exports $PROMTOOL, which checks metrics. Only Debian's package of Prometheus has it.

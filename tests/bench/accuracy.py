@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -10,9 +9,8 @@ import keras
 import numpy as np
 
 import fashion_mnist
-from harness import Server
-from trainers import ON_CPU
-from workloads import convnet
+from support import fresh_server
+from workloads import WORKLOADS
 
 REQUIRED_ACCURACY = 0.88
 
@@ -29,14 +27,14 @@ def main() -> None:
         parser.error(str(error))
 
     keras.utils.set_random_seed(1)
-    work = convnet(keras)
-    work.compile()
-    with tempfile.TemporaryDirectory() as directory, Server(Path(directory), *ON_CPU) as server:
+    work = WORKLOADS["convnet"]
+    model = work.model()
+    with fresh_server() as server:
         client, scale = server.client, np.float32(255)
         began = time.perf_counter()
-        client.fit(work.model, x / scale, y, work.batch_size, arguments.epochs, seed=1)
+        client.fit(model, x / scale, y, work.batch_size, arguments.epochs, seed=1)
         seconds = time.perf_counter() - began
-        accuracy = client.evaluate(work.model, x_test / scale, y_test, return_dict=True)["accuracy"]
+        accuracy = client.evaluate(model, x_test / scale, y_test, return_dict=True)["accuracy"]
 
     print(
         f"Test accuracy {accuracy:.2%} after {arguments.epochs} epochs, which took {seconds:.1f} s"

@@ -1,15 +1,13 @@
 """Times the augmentation of 24 images of 224 x 224 x 3, from uint8 to float32, beside its peers.
 
 The engine's time is that of a fit's whole step, with a model that reads one pixel of each image.
+The chain is flip, rotation, zoom, contrast and brightness.
 """
 
-import argparse
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import cv2
@@ -19,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import fitd
-from harness import Server
+from support import figure, fresh_server, parser_for, print_table
 
 BATCH_SIZE, STEPS, EPOCHS = 24, 4, 12
 Images = NDArray[Any]
@@ -85,9 +83,8 @@ def engine_ms(client: fitd.Client, data: fitd.Dataset, side: int, **options: Any
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for("augment", __doc__, rounds=5)
     parser.add_argument("--side", type=int, default=224, help="the images' height and width")
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each side takes")
     arguments = parser.parse_args()
     images = make_images(arguments.side)
     out = np.empty(images.shape, "float32")
@@ -96,14 +93,13 @@ def main() -> None:
     chain += [L.RandomContrast(0.2), L.RandomBrightness(0.2)]
     equalizing, chained = (partial(f, images, out) for f in (opencv_equalization, opencv_chain))
     cases: list[tuple[str, list[Any], bool, str, Callable[[], object], str]] = [
-        ("Solarization", [solarization], False, "Keras on JAX", jitted(solarization, images), "3x"),
-        ("Equalization", [L.Equalization()], False, "OpenCV", equalizing, "1.5x"),
-        ("chain, composed", chain, True, "OpenCV", chained, "2x"),
+        ("Solarization", [solarization], False, "Keras on JAX", jitted(solarization, images), "3×"),
+        ("Equalization", [L.Equalization()], False, "OpenCV", equalizing, "1.5×"),
+        ("chain, composed", chain, True, "OpenCV", chained, "2×"),
         ("chain, default", chain, False, "OpenCV", chained, ""),
     ]
-    print("Milliseconds for a batch. The chain is flip, rotation, zoom, contrast and brightness.")
-    print(f"{'':16}{'engine':>8}{'peer':>8}{'':14}{'ratio':>7}{'target':>8}{'Augment call':>14}")
-    with tempfile.TemporaryDirectory() as place, Server(Path(place), "--device", "cpu") as server:
+    rows = []
+    with fresh_server() as server:
         client = server.client
         data = client.upload(np.tile(images, (STEPS, 1, 1, 1)), np.zeros(STEPS * BATCH_SIZE))
         for name, layers, compose, peer, work, target in cases:
@@ -114,8 +110,13 @@ def main() -> None:
                 theirs.append(median_ms(work))
             call = median_ms(partial(client.augment, layers, images, compose_geometry=compose), 5)
             own, other = statistics.median(ours), statistics.median(theirs)
-            times = f"{name:16}{own:8.2f}{other:8.2f}  {peer:12}"
-            print(f"{times}{other / own:6.1f}x{target:>8}{call:14.1f}")
+            speed_up = figure(other / own) + "×"
+            rows.append([name, figure(own), peer, figure(other), speed_up, target, figure(call)])
+    print_table(
+        "Milliseconds for a batch",
+        ["Layers", "In the engine", "Peer", "Its time", "Speed-up", "Target", "The Augment call"],
+        rows,
+    )
 
 
 if __name__ == "__main__":

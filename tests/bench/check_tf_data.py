@@ -5,21 +5,16 @@ Run it with `./run bench tf-data`.
 
 from __future__ import annotations
 
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from harness import Server
-
-os.environ["KERAS_BACKEND"] = "tensorflow"
-
 import keras
+import numpy as np
 import tensorflow as tf
 
 import fitd
+from harness import Server
 
 OPTIONS: list[dict[str, Any]] = [
     {},

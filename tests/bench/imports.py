@@ -11,8 +11,6 @@ import gzip
 import io
 import json
 import os
-import re
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,8 +20,9 @@ import numpy as np
 from PIL import Image
 
 from harness import Server
+from resident import MIB, peak_mib
+from support import fresh_server, print_table
 
-MIB = 1 << 20
 PIXELS = np.random.default_rng(0).integers(0, 16, (10_000, 28, 28), dtype="uint8")
 
 
@@ -65,29 +64,31 @@ FORMATS: dict[str, tuple[Callable[[Path, int], None], dict[str, Any]]] = {
 }
 
 
-def peak_mib(server: Server) -> float:
-    assert server.process is not None
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1024
-
-
 def processor_seconds(server: Server) -> float:
     assert server.process is not None
     user, system = Path(f"/proc/{server.process.pid}/stat").read_text().split()[13:15]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-def time_import(name: str, scale: int) -> str:
+def time_import(name: str, scale: int) -> list[object]:
     write, options = FORMATS[name]
-    with tempfile.TemporaryDirectory() as directory, Server(Path(directory)) as server:
-        write(path := Path(directory, "input"), scale)
+    with fresh_server() as server:
+        write(path := server.data_dir.with_name("input"), scale)
         server.client.datasets()
         idle, spent, began = peak_mib(server), processor_seconds(server), time.perf_counter()
         data = server.client.upload(path, **options)
         seconds, memory = time.perf_counter() - began, peak_mib(server) - idle
         spent = processor_seconds(server) - spent
-    size = f"{data.rows} | {data.size_bytes / MIB:.0f} MiB"
-    return f"| {name} | {scale}x | {size} | {seconds:.2f} s | {spent:.2f} s | {memory:.0f} MiB |"
+    size = f"{data.size_bytes / MIB:.0f} MiB"
+    return [
+        name,
+        f"{scale}×",
+        data.rows,
+        size,
+        f"{seconds:.2f} s",
+        f"{spent:.2f} s",
+        f"{memory:.0f} MiB",
+    ]
 
 
 def train_beyond_the_limit(size_mib: int, limit_mib: int) -> str:
@@ -95,8 +96,7 @@ def train_beyond_the_limit(size_mib: int, limit_mib: int) -> str:
     configs = {"GlobalAveragePooling2D": {}, "Dense": {"units": 1}}
     layers = [{"class_name": name, "config": config} for name, config in configs.items()]
     model = json.dumps({"class_name": "Sequential", "config": {"layers": layers}})
-    flags = "--memory-limit", f"{limit_mib}M"
-    with tempfile.TemporaryDirectory() as directory, Server(Path(directory), *flags) as server:
+    with fresh_server("--memory-limit", f"{limit_mib}M") as server:
         data = server.client.upload(batch for _ in range(size_mib // 2))
         server.client.fit(model, data, optimizer="sgd", loss="mse", verbose=0)
         return (
@@ -106,11 +106,11 @@ def train_beyond_the_limit(size_mib: int, limit_mib: int) -> str:
 
 
 def main() -> None:
-    print("| Format | Scale | Rows | Dataset | Wall | Processor | Memory |\n" + "|---" * 7 + "|")
-    for name in FORMATS:
-        for scale in (1, 10):
-            print(time_import(name, scale), flush=True)
-    print()
+    print_table(
+        "Uploads",
+        ["Format", "Scale", "Rows", "Dataset", "Wall", "Processor", "Memory"],
+        (time_import(name, scale) for name in FORMATS for scale in (1, 10)),
+    )
     for size_mib in (200, 2000):
         print(train_beyond_the_limit(size_mib, 64), flush=True)
 

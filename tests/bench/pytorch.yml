@@ -4,4 +4,3 @@ channels:
 dependencies:
   - python=3.12
   - pytorch-cpu=2.10
-  - keras=3

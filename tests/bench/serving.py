@@ -7,22 +7,20 @@ Python gRPC server around the jitted Keras model, with its best number of thread
 import argparse
 import statistics
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import grpc
 import jax
-import keras
 import numpy as np
 
-import workloads
 from fitd._arrays import array_of, tensor_of
 from fitd.v1 import predict_pb2, predict_pb2_grpc, tensor_pb2
 from harness import BIN, Server
+from support import fresh_server
+from workloads import WORKLOADS
 
 CLIENTS, ROUNDS, PEER_THREADS = 32, 3, (1, 2, 8)
 LATENCY_TARGET, THROUGHPUT_TARGET = 1.5, 3.0
@@ -103,9 +101,8 @@ def report_throughput(server: Server, model: Any, seconds: float) -> None:
 
 
 def report_beside_a_fit(server: Server, seconds: float) -> None:
-    work, cores = workloads.convnet(keras), server.client.status().cores
-    work.compile()
-    job = server.client.submit(work.model, work.x, work.y, work.batch_size, 10**6, threads=cores)
+    work, cores = WORKLOADS["convnet"], server.client.status().cores
+    job = server.client.submit(work.model(), *work.data(), work.batch_size, 10**6, threads=cores)
     next(event for event in job.events() if event.kind == "batch")
     times = run_clients("latency", server.address, seconds, 0.005)[:, 1] / 1e3
     job.cancel()
@@ -119,13 +116,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench serving", description=__doc__)
     parser.add_argument("--seconds", type=float, default=2, help="of each measurement (2)")
     seconds = parser.parse_args().seconds
-    work = workloads.mlp(keras)
-    with tempfile.TemporaryDirectory() as place, Server(Path(place), "--device", "cpu") as server:
-        server.client.publish(work.model, "mlp")
-        with python_server(work.model, 1) as address, grpc.insecure_channel(address) as channel:
-            check_agreement(server, channel, work.x[:1])
+    model, (x, _) = WORKLOADS["mlp"].model(), WORKLOADS["mlp"].data()
+    with fresh_server() as server:
+        server.client.publish(model, "mlp")
+        with python_server(model, 1) as address, grpc.insecure_channel(address) as channel:
+            check_agreement(server, channel, x[:1])
         report_latency(server, 2 * seconds)
-        report_throughput(server, work.model, seconds)
+        report_throughput(server, model, seconds)
         report_beside_a_fit(server, 2 * seconds)
 
 

@@ -7,21 +7,16 @@ server's peak resident set rises, with the pages of mapped files.
 from __future__ import annotations
 
 import gzip
-import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
-
-import numpy as np
-
-from harness import ROOT, Server
-from imports import peak_mib
-
-os.environ["KERAS_BACKEND"] = "tensorflow"
 
 import keras
+import numpy as np
+
+from harness import ROOT
+from resident import peak_mib
+from support import fresh_server, print_table
 
 TABLE = gzip.decompress((ROOT / "clients/examples/data/definitions.tsv.gz").read_bytes()).decode()
 DEFINITIONS = [line.split("\t")[1] for line in TABLE.splitlines()]
@@ -39,14 +34,14 @@ def make_model() -> keras.Model:
     return keras.Model(text, keras.ops.max(vectorize(text), axis=1))
 
 
-def compare(rows: int) -> str:
+def compare(rows: int) -> list[object]:
     picks = np.random.default_rng(0).integers(0, len(DEFINITIONS), (rows, 10))
     x = np.array([[" ".join(DEFINITIONS[i] for i in row)] for row in picks], object)
     ours, theirs, outputs = make_model(), make_model(), []
     tensor = keras.ops.convert_to_tensor(x, "string")
     keras_adapt = seconds(lambda: theirs.layers[1].adapt(tensor))
     keras_run = seconds(lambda: outputs.append(theirs.predict(tensor, 1024, verbose=0)))
-    with tempfile.TemporaryDirectory() as directory, Server(Path(directory)) as server:
+    with fresh_server() as server:
         client, stored = server.client, []
         client.datasets()
         idle = peak_mib(server)
@@ -55,18 +50,18 @@ def compare(rows: int) -> str:
         run = seconds(lambda: outputs.append(client.predict(ours, stored[0], 1024, verbose=0)))
         memory = peak_mib(server) - idle
     np.testing.assert_array_equal(*outputs)
-    return (
-        f"| {rows} | {stored[0].size_bytes >> 20} MiB | {upload:.2f} s | {adapt:.2f} s | "
-        f"{keras_adapt:.2f} s | {run:.2f} s | {keras_run:.2f} s | "
-        f"{(keras_adapt + keras_run) / (upload + adapt + run):.1f}x | {memory:.0f} MiB |"
-    )
+    times = (f"{each:.2f} s" for each in (upload, adapt, keras_adapt, run, keras_run))
+    faster = f"{(keras_adapt + keras_run) / (upload + adapt + run):.1f}×"
+    return [rows, f"{stored[0].size_bytes >> 20} MiB", *times, faster, f"{memory:.0f} MiB"]
 
 
 def main(rows: str = "10000") -> None:
-    print("| Rows | Text | Upload | Adapt | In Keras | Run | In Keras | Faster in all | Memory |")
-    print("|---" * 9 + "|")
-    for scale in (1, 10):
-        print(compare(int(rows) * scale), flush=True)
+    times = ["Upload", "Adapt", "In Keras", "Run", "In Keras"]
+    print_table(
+        "TextVectorization",
+        ["Rows", "Text", *times, "Faster in all", "Memory"],
+        (compare(int(rows) * scale) for scale in (1, 10)),
+    )
 
 
 if __name__ == "__main__":

@@ -5,19 +5,15 @@ It needs 16 GB of memory. The server is killed at the end, so no table is saved.
 """
 
 import itertools
-import statistics
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import fitd
-from harness import Server
+from support import fresh_server, print_table, ratio, with_spread
 
 SIZES, EPOCHS, STEPS, BATCH_SIZE = (1_000_000, 10_000_000), 40, 256, 256
-FLAGS = "--device", "cpu", "--checkpoint-interval", 3600
 
 
 def model_of(words: int) -> dict[str, Any]:
@@ -47,7 +43,7 @@ def epochs_of(job: fitd.Job) -> Iterator[fitd.Event]:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as place, Server(Path(place), *FLAGS) as server:
+    with fresh_server("--checkpoint-interval", 3600) as server:
         streams = {words: epochs_of(start(server.client, words)) for words in SIZES}
         both_run = max(next(epochs).time for epochs in streams.values())
         times = {}
@@ -55,10 +51,11 @@ def main() -> None:
             timed = itertools.islice((event for event in epochs if event.time > both_run), EPOCHS)
             times[words] = [1e3 * (event.seconds or 0) / STEPS for event in timed]
         server.kill()
-    smallest = statistics.median(times[SIZES[0]])
-    for words, each in times.items():
-        median, spread = statistics.median(each), f"{min(each):.3f} to {max(each):.3f}"
-        print(f"{words:>10,} rows: {median:.3f} ms per step ({spread}), {median / smallest:.2f}x")
+    print_table(
+        "Milliseconds per step",
+        ["Rows", "Time", "Ratio"],
+        ([f"{n:,}", with_spread(each), ratio(each, times[SIZES[0]])] for n, each in times.items()),
+    )
 
 
 if __name__ == "__main__":

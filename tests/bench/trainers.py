@@ -1,173 +1,228 @@
-"""Everything that is timed, each with the settings worth trying. To add a peer, add a row.
+"""Everything that is timed, each with the settings worth trying. To add a peer, add rows.
 
-As a program it is one trainer with one setting, which stays warm between rounds:
+As a program it is one of those rows on one workload, which a `Contender` drives:
 
-    trainers.py TRAINER SETTING WORKLOAD
+    trainers.py SETTING WORKLOAD
 
-For each number read from standard input it trains that many epochs. It writes a line of JSON when
-it is ready, at its first finished step, and at the end of each epoch.
+Each line of its input is a method's name and arguments in JSON. The method answers with lines of
+JSON, as many as the caller expects.
 """
 
-import itertools
 import json
+import math
 import os
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch_models import TORCH_MODELS
-from workloads import WORKLOADS, Workload
+import numpy as np
 
-Setting = dict[str, Any]
-Report = Callable[[str, float], None]
-
-ON_CPU = ("--device", "cpu")  # As the peers are.
-
-
-def train_fitd(work: Workload, setting: Setting, rounds: Iterable[int], report: Report) -> None:
-    from harness import Server
-
-    work.compile(**setting)
-    with tempfile.TemporaryDirectory() as directory, Server(Path(directory), *ON_CPU) as server:
-        model = Path(directory, "model.keras")
-        work.model.save(model)
-        data = server.client.upload(work.x, work.y)
-        report("ready", work.steps)
-        for number, epochs in enumerate(rounds):
-            began, waiting = time.perf_counter(), number == 0
-            job = server.client.submit(
-                model,
-                data,
-                None,
-                work.batch_size,
-                epochs,
-                sparse_adam=work.sparse_adam,
-                cache_frozen=False,
-            )
-            ends = []
-            for event in job.events():
-                if waiting and event.kind in ("batch", "epoch"):
-                    report("first_step", time.perf_counter() - began)
-                    waiting = False
-                if event.kind == "epoch":
-                    ends.append(event.time.timestamp())
-            job.wait(verbose=0)
-            job.delete()
-            # Reported only now, so that saving the result overlaps with no peer's round.
-            for end in ends:
-                report("epoch_end", end)
+import fashion_mnist
+from resident import MIB, fit_peak_mib, peak_mib
+from support import epoch_ends, first_step_seconds, fresh_server
+from workloads import WORKLOADS
 
 
-def train_keras(work: Workload, setting: Setting, rounds: Iterable[int], report: Report) -> None:
-    from keras.callbacks import LambdaCallback
-
-    def on_first_step(batch: int, logs: dict[str, float]) -> None:
-        if next(calls) == 0:
-            float(logs["loss"])  # Waits for an asynchronous back end.
-            report("first_step", time.perf_counter() - began)
-
-    work.compile(**setting)
-    on_epoch = LambdaCallback(on_epoch_end=lambda *_: report("epoch_end", time.perf_counter()))
-    report("ready", work.steps)
-    calls = itertools.count()
-    for number, epochs in enumerate(rounds):
-        began = time.perf_counter()
-        if number == 0:  # A batch callback slows Keras down, so only the warm-up epoch has one.
-            callbacks = [on_epoch, LambdaCallback(on_train_batch_end=on_first_step)]
-            work.model.fit(work.x, work.y, work.batch_size, 1, verbose=0, callbacks=callbacks)
-        rest = epochs - 1 if number == 0 else epochs
-        work.model.fit(work.x, work.y, work.batch_size, rest, verbose=0, callbacks=[on_epoch])
+def answer(value: object) -> None:
+    print(json.dumps(value), file=sys.__stdout__, flush=True)
 
 
-def train_torch(work: Workload, setting: Setting, rounds: Iterable[int], report: Report) -> None:
+class Trainer(ABC):
+    """`matrices` counts the weights outside vectors, which all trainers' models must agree on."""
+
+    matrices: int
+
+    def __init__(self, workload: str) -> None:
+        self.work = WORKLOADS[workload]
+        self.x, self.y = self.work.data()
+        self.cleanup = ExitStack()
+
+    def warm_up(self) -> None:
+        """Compiles, and answers with the seconds of that: a first step's, less a later one's."""
+        seconds = []
+        for _ in range(2):
+            began = time.perf_counter()
+            self._short_fit()
+            seconds.append(time.perf_counter() - began)
+        answer(seconds[0] - seconds[1])
+
+    @abstractmethod
+    def _short_fit(self) -> None: ...
+
+    @abstractmethod
+    def train(self, epochs: int) -> None:
+        """Answers with the time of each epoch's end."""
+
+    def peak_memory(self) -> None:
+        """Trains for an epoch, and answers with the process's peak in MiB, without the data."""
+        self._epoch()
+        answer(peak_mib(os.getpid()) - (self.x.nbytes + self.y.nbytes) / MIB)
+
+    @abstractmethod
+    def _epoch(self) -> None: ...
+
+
+class Keras(Trainer):
+    def __init__(self, workload: str, **options: Any) -> None:
+        super().__init__(workload)
+        self.model = self.work.model(**options)
+        shapes = [w.shape for w in self.model.weights if w.ndim > 1 and w.name != "bias"]
+        self.matrices = sum(map(math.prod, shapes))
+
+    def _fit(self, x: Any, y: Any, epochs: int = 1, **options: Any) -> Any:
+        return self.model.fit(x, y, self.work.batch_size, epochs, verbose=0, **options)
+
+    def _short_fit(self) -> None:
+        rows = self.work.batch_size * self.model.steps_per_execution
+        self._fit(self.x[:rows], self.y[:rows])
+
+    def _epoch(self) -> None:
+        self._fit(self.x, self.y)
+
+    def train(self, epochs: int) -> None:
+        from keras.callbacks import LambdaCallback
+
+        clock = LambdaCallback(on_epoch_end=lambda *_: answer(time.perf_counter()))
+        self._fit(self.x, self.y, epochs, callbacks=[clock])
+
+    def whole_fit(self, directory: str, epochs: int) -> None:
+        """Answers with the seconds of a fit on Fashion-MNIST, and its last epoch's accuracy."""
+        x, y = fashion_mnist.load(Path(directory), "train")
+        scaled, began = x / np.float32(255), time.perf_counter()
+        history = self._fit(scaled, y, epochs)
+        answer([time.perf_counter() - began, history.history["accuracy"][-1]])
+
+
+class Fitd(Keras):
+    """The same Keras model, sent to a server of its own."""
+
+    def __init__(self, workload: str) -> None:
+        super().__init__(workload)
+        self.server = self.cleanup.enter_context(fresh_server())
+
+    @cached_property
+    def path(self) -> Path:
+        self.model.save(path := self.server.data_dir.with_name("model.keras"))
+        return path
+
+    def _fit(self, x: Any, y: Any, epochs: int = 1, **options: Any) -> Any:
+        size = self.work.batch_size
+        return self.server.client.fit(self.model, x, y, size, epochs, verbose=0, **options)
+
+    def _short_fit(self) -> None:
+        """Each round is a new job, so there is nothing to warm up."""
+
+    def train(self, epochs: int) -> None:
+        client = self.server.client
+        job = self.work.submit(client, self.path, client.upload(self.x, self.y), epochs)
+        ends = epoch_ends(job)
+        job.delete()
+        for end in ends:  # Only now, so that saving the result overlaps with no peer's round.
+            answer(end)
+
+    def start_up(self) -> None:
+        """Answers with the seconds to a first step, for the model and then for its file."""
+
+        def on_a_new_server(model: Any) -> float:
+            with fresh_server() as server:
+                data = server.client.upload(self.x, self.y)
+                return first_step_seconds(server.client, self.work, model, data)
+
+        answer([on_a_new_server(self.model), on_a_new_server(self.path)])
+
+    def peak_memory(self) -> None:
+        answer(fit_peak_mib(self.server, self.work, self.path, (self.x, self.y)))
+
+
+class PyTorch(Trainer):
     """The loop that a PyTorch user writes, with the data in memory and no accuracy."""
-    import torch
 
-    model, x, y = TORCH_MODELS[work.name](torch.nn), torch.tensor(work.x), torch.tensor(work.y)
-    weights = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim > 1)
-    matrices = [w for w in work.model.weights if w.ndim > 1 and w.name != "bias"]
-    assert weights == sum(w.value.numel() for w in matrices), "the two models differ"
-    if x.ndim == 4:
-        x, model = x.permute(0, 3, 1, 2), model.to(memory_format=torch.channels_last)
-    if work.loss == "binary_crossentropy":
-        loss, y = torch.nn.BCEWithLogitsLoss(), y.reshape(-1, 1)
-    else:
-        loss, y = torch.nn.CrossEntropyLoss(), y if y.is_floating_point() else y.long()
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizers = [torch.optim.SparseAdam([parameters.pop(0)])] if work.sparse_adam else []
-    optimizers.append(torch.optim.Adam(parameters, fused=True))
-    if setting["compile"]:
-        model = torch.compile(model)
-    report("ready", work.steps)
-    steps = itertools.count()
-    for epochs in rounds:
-        began = time.perf_counter()
+    def __init__(self, workload: str, compiled: bool) -> None:
+        import torch
+
+        from torch_models import TORCH_MODELS
+
+        torch.set_flush_denormal(True)  # As the others do. Adam's moments decay into them.
+        super().__init__(workload)
+        model, x, y = TORCH_MODELS[workload](), torch.from_numpy(self.x), torch.from_numpy(self.y)
+        self.matrices = sum(each.numel() for each in model.parameters() if each.ndim > 1)
+        model = model.to(memory_format=torch.channels_last)
+        binary = self.work.loss == "binary_crossentropy"
+        self.loss = torch.nn.BCEWithLogitsLoss() if binary else torch.nn.CrossEntropyLoss()
+        self.tensors = x, y if y.is_floating_point() else y.long()
+        trained = [each for each in model.parameters() if each.requires_grad]
+        sparse = [torch.optim.SparseAdam([trained.pop(0)])] if self.work.sparse_adam else []
+        self.optimizers = [*sparse, torch.optim.Adam(trained, fused=True)]
+        self.model = torch.compile(model) if compiled else model
+        self.batches = lambda: torch.randperm(len(x)).split(self.work.batch_size)
+
+    def _step(self, rows: Any) -> None:
+        x, y = (each.index_select(0, rows) for each in self.tensors)
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        self.loss(self.model(x.permute(0, 3, 1, 2) if x.ndim == 4 else x), y).backward()
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+    def _short_fit(self) -> None:
+        self._step(self.batches()[0])
+
+    def _epoch(self) -> None:
+        for rows in self.batches():
+            self._step(rows)
+
+    def train(self, epochs: int) -> None:
         for _ in range(epochs):
-            for rows in torch.randperm(len(x)).split(work.batch_size):
-                model.zero_grad()
-                loss(model(x[rows]), y[rows]).backward()
-                for optimizer in optimizers:
-                    optimizer.step()
-                if next(steps) == 0:
-                    report("first_step", time.perf_counter() - began)
-            report("epoch_end", time.perf_counter())
+            self._epoch()
+            answer(time.perf_counter())
 
 
 @dataclass(frozen=True)
-class Trainer:
-    train: Callable[[Workload, Setting, Iterable[int], Report], None]
-    keras_backend: str  # Builds the model, whoever trains it.
-    settings: dict[str, Setting]
-    python: str = sys.executable
-    workloads: Container[str] = tuple(WORKLOADS)
+class Setting:
+    trainer: Callable[..., Trainer]
+    backend: str = ""  # Keras's.
+    options: dict[str, Any] = field(default_factory=dict)
 
 
-def _keras_settings(*xla: bool) -> dict[str, Setting]:
-    return {
-        f"{steps} per execution, XLA {'on' if jit else 'off'}": {
-            "steps_per_execution": steps,
-            "jit_compile": jit,
-        }
-        for jit in xla
-        for steps in (1, 32)
-    }
+def _keras(backend: str, xla: bool, steps: int = 1) -> Setting:
+    return Setting(Keras, backend, {"jit_compile": xla, "steps_per_execution": steps})
 
 
-_DENSE = [name for name in WORKLOADS if name != "sparse-embedding"]  # Keras has no sparse Adam.
+# Without XLA, JAX dispatches each operation from Python, which never wins.
+_KERAS = {
+    "Keras on TensorFlow": ("tensorflow", False),
+    "Keras on JAX": ("jax", True),
+    "Keras on TensorFlow with XLA": ("tensorflow", True),
+}
+KERAS = list(_KERAS)
+KERAS_DEFAULTS = KERAS[:2]  # What each back end does on a CPU when nothing is set.
+TORCH = ["PyTorch", "PyTorch with `torch.compile`"]
+# For each of Keras's settings, the one that differs only in calling its back end less often.
+BATCHED = {name: f"{name}, 32 steps per execution" for name in KERAS}
 
-TRAINERS = {
-    "fitd": Trainer(train_fitd, "jax", {"defaults": {}}),
-    "Keras on TensorFlow": Trainer(
-        train_keras, "tensorflow", _keras_settings(False, True), workloads=_DENSE
-    ),
-    # Without XLA, JAX dispatches each operation from Python, which never wins.
-    "Keras on JAX": Trainer(train_keras, "jax", _keras_settings(True), workloads=_DENSE),
-    "PyTorch": Trainer(
-        train_torch,
-        "torch",
-        {"eager": {"compile": False}, "torch.compile": {"compile": True}},
-        python=os.environ.get("PYTORCH_PYTHON", sys.executable),
-        workloads=TORCH_MODELS,
-    ),
+SETTINGS = {
+    "fitd": Setting(Fitd, "jax"),
+    TORCH[0]: Setting(PyTorch, options={"compiled": False}),
+    TORCH[1]: Setting(PyTorch, options={"compiled": True}),
+    **{name: _keras(*how) for name, how in _KERAS.items()},
+    **{BATCHED[name]: _keras(*how, steps=32) for name, how in _KERAS.items()},
 }
 
 
-def main(name: str, setting: str, workload: str) -> None:
-    trainer = TRAINERS[name]
-    os.environ.update(KERAS_BACKEND=trainer.keras_backend, JAX_PLATFORMS="cpu")
-    reports, sys.stdout = sys.stdout, sys.stderr
-    import keras
-
-    def report(what: str, value: float) -> None:
-        print(json.dumps([what, value]), file=reports, flush=True)
-
-    work = WORKLOADS[workload](keras)
-    work.name = workload
-    trainer.train(work, trainer.settings[setting], map(int, sys.stdin), report)
+def main(name: str, workload: str) -> None:
+    setting, sys.stdout = SETTINGS[name], sys.stderr
+    os.environ["KERAS_BACKEND"] = setting.backend
+    trainer = setting.trainer(workload, **setting.options)
+    with trainer.cleanup:
+        answer(trainer.matrices)
+        for method, *arguments in map(json.loads, sys.stdin):
+            getattr(trainer, method)(*arguments)
 
 
 if __name__ == "__main__":

@@ -2,20 +2,18 @@
 
 import argparse
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import fitd
-import workloads
-from bench import print_table, processor
 from fitd.v1 import predict_pb2
 from harness import Server
+from support import fresh_server, print_table
+from workloads import WORKLOADS
 
 COST_LIMIT = 0.02
 LATENCY_LIMITS_MS = {"convnet": 25, "transfer": 100}
@@ -23,10 +21,10 @@ CHECKPOINT_SECONDS = 10  # The server's default, for a model of this size.
 
 
 @contextmanager
-def training(server: Server, work: workloads.Workload, **options: Any) -> Iterator[fitd.Job]:
+def training(server: Server, workload: str, **options: Any) -> Iterator[fitd.Job]:
     """Trains without end, from its first report on."""
-    work.compile()
-    job = server.client.submit(work.model, work.x, work.y, work.batch_size, 10**9, **options)
+    work = WORKLOADS[workload]
+    job = server.client.submit(work.model(), *work.data(), work.batch_size, 10**9, **options)
     if not any(event.kind == "batch" for event in job.events()):
         job.wait()  # Raises the job's error.
     yield job
@@ -34,8 +32,8 @@ def training(server: Server, work: workloads.Workload, **options: Any) -> Iterat
     job.cancel()
 
 
-def costs(server: Server, keras: Any, seconds: float) -> list[list[str]]:
-    with training(server, workloads.mlp(keras)) as job:
+def costs(server: Server, seconds: float) -> list[list[str]]:
+    with training(server, "mlp") as job:
         end = time.monotonic() + seconds
         next(event for event in job.events() if time.monotonic() > end)
         metrics = server.client.status().metrics
@@ -69,19 +67,18 @@ def latencies_ms(server: Server, name: str, x: Any, seconds: float) -> list[floa
     return times
 
 
-def waits(server: Server, keras: Any, seconds: float) -> list[list[str]]:
+def waits(server: Server, seconds: float) -> list[list[str]]:
     """The first prediction is so quick that it needs no core of the pool. The second needs one."""
-    small = {"mlp": (workloads.mlp(keras), 1), "convnet": (workloads.convnet(keras), 16)}
-    for name, (work, _) in small.items():
-        server.client.publish(work.model, name)
+    small = {name: WORKLOADS[name].data()[0][:rows] for name, rows in (("mlp", 1), ("convnet", 16))}
+    for name in small:
+        server.client.publish(WORKLOADS[name].model(), name)
     rows, cores = [], server.client.status().cores
     for trained, limit in LATENCY_LIMITS_MS.items():
-        work = workloads.WORKLOADS[trained](keras)
-        with training(server, work, threads=cores, cache_frozen=False):
-            for name, (served, count) in small.items():
-                times = latencies_ms(server, name, served.x[:count], seconds)
+        with training(server, trained, threads=cores, cache_frozen=False):
+            for name, x in small.items():
+                times = latencies_ms(server, name, x, seconds)
                 median, p99 = np.percentile(times, [50, 99])
-                title = f"p99 of {len(times)} predictions ({count} by {name}) beside {trained}"
+                title = f"p99 of {len(times)} predictions ({len(x)} by {name}) beside {trained}"
                 figure = f"{p99:.1f} ms (median {median:.1f})"
                 rows.append([title, figure, f"{limit} ms", "yes" if p99 < limit else "NO"])
     return rows
@@ -91,14 +88,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench yields", description=__doc__)
     parser.add_argument("--seconds", type=float, default=6, help="of each series; 6 by default")
     seconds = parser.parse_args().seconds
-    import keras
-
-    rows = [["Measure", "Result", "Limit", "Met"]]
-    with tempfile.TemporaryDirectory() as place, Server(Path(place), "--device", "cpu") as server:
-        rows += costs(server, keras, CHECKPOINT_SECONDS + 1)
-        rows += waits(server, keras, seconds)
-    print_table(rows)
-    print(f"\nOn {processor()}, which the client shares.")
+    with fresh_server() as server:
+        rows = costs(server, CHECKPOINT_SECONDS + 1) + waits(server, seconds)
+    print_table("With the client on the same cores", ["Measure", "Result", "Limit", "Met"], rows)
     sys.exit(any(row[-1] == "NO" for row in rows))
 
 
