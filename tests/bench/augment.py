@@ -1,12 +1,13 @@
 """Times the augmentation of 24 images of 224 x 224 x 3, from uint8 to float32, beside its peers.
 
-The engine's time is that of a fit's whole step, with a model that reads one pixel of each image.
+Both sides pass over the same four batches again and again. The engine's time is that of a fit's
+whole step, with a model that reads one pixel of each image.
 The chain is flip, rotation, zoom, contrast and brightness.
 """
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,37 +18,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 import fitd
-from support import figure, fresh_server, parser_for, print_table
+from support import figure, fresh_server, parser_for, print_table, ratio, with_spread
 
 BATCH_SIZE, STEPS, EPOCHS = 24, 4, 12
 Images = NDArray[Any]
+Work = Callable[[Any], object]
 L = keras.layers
 
 
 def make_images(side: int) -> Images:
     """Smooth shapes under a little noise, since neighbours are alike in photographs too."""
     random = np.random.default_rng(0)
-    coarse = random.uniform(30, 220, (BATCH_SIZE, 8, 8, 3)).astype("float32")
+    coarse = random.uniform(30, 220, (STEPS * BATCH_SIZE, 8, 8, 3)).astype("float32")
     smooth = np.stack([cv2.resize(image, (side, side)) for image in coarse])
     return np.asarray((smooth + random.normal(0, 4, smooth.shape)).clip(0, 255), np.uint8)
 
 
-def median_ms(work: Callable[[], object], times: int = 15) -> float:
+def batch_ms(work: Work, batches: Sequence[Any], passes: int = EPOCHS) -> float:
+    """By the median pass, without the first, as for the engine's epochs."""
     spans = []
-    for _ in range(times + 1):
+    for _ in range(passes):
         began = time.perf_counter()
-        work()
+        for batch in batches:
+            work(batch)
         spans.append(time.perf_counter() - began)
-    return 1e3 * statistics.median(spans[1:])
+    return 1e3 * statistics.median(spans[1:]) / len(batches)
 
 
-def jitted(layer: Any, images: Images) -> Callable[[], object]:
+def jitted(layer: Any) -> Work:
     def apply(x: Any, seed: Any) -> Any:
         x = x.astype("float32")
         return layer.transform_images(x, layer.get_random_transformation(x, seed=seed))
 
-    compiled, x, seed = jax.jit(apply), jax.device_put(images), jax.random.PRNGKey(0)
-    return lambda: compiled(x, seed).block_until_ready()
+    compiled, seed = jax.jit(apply), jax.random.PRNGKey(0)
+    return lambda x: compiled(x, seed).block_until_ready()
 
 
 def opencv_equalization(images: Images, out: Images) -> None:
@@ -87,31 +91,32 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=224, help="the images' height and width")
     arguments = parser.parse_args()
     images = make_images(arguments.side)
-    out = np.empty(images.shape, "float32")
+    batches = np.split(images, STEPS)
+    out = np.empty(batches[0].shape, "float32")
+    held = {"OpenCV": batches, "Keras on JAX": jax.device_put(batches)}
     solarization = L.Solarization(0.1, 0.8)
     chain = [L.RandomFlip("horizontal"), L.RandomRotation(0.1), L.RandomZoom(0.2)]
     chain += [L.RandomContrast(0.2), L.RandomBrightness(0.2)]
-    equalizing, chained = (partial(f, images, out) for f in (opencv_equalization, opencv_chain))
-    cases: list[tuple[str, list[Any], bool, str, Callable[[], object], str]] = [
-        ("Solarization", [solarization], False, "Keras on JAX", jitted(solarization, images), "3×"),
+    equalizing, chained = (partial(f, out=out) for f in (opencv_equalization, opencv_chain))
+    cases: list[tuple[str, list[Any], bool, str, Work, str]] = [
+        ("Solarization", [solarization], False, "Keras on JAX", jitted(solarization), "3×"),
         ("Equalization", [L.Equalization()], False, "OpenCV", equalizing, "1.5×"),
-        ("chain, composed", chain, True, "OpenCV", chained, "2×"),
-        ("chain, default", chain, False, "OpenCV", chained, ""),
+        ("The chain, with `compose_geometry`", chain, True, "OpenCV", chained, "2×"),
+        ("The chain", chain, False, "OpenCV", chained, ""),
     ]
     rows = []
     with fresh_server() as server:
         client = server.client
-        data = client.upload(np.tile(images, (STEPS, 1, 1, 1)), np.zeros(STEPS * BATCH_SIZE))
+        data = client.upload(images, np.zeros(len(images)))
         for name, layers, compose, peer, work, target in cases:
             ours, theirs = [], []
             for _ in range(arguments.rounds):
                 options = {"augment": layers, "compose_geometry": compose}
                 ours.append(engine_ms(client, data, arguments.side, **options))
-                theirs.append(median_ms(work))
-            call = median_ms(partial(client.augment, layers, images, compose_geometry=compose), 5)
-            own, other = statistics.median(ours), statistics.median(theirs)
-            speed_up = figure(other / own) + "×"
-            rows.append([name, figure(own), peer, figure(other), speed_up, target, figure(call)])
+                theirs.append(batch_ms(work, held[peer]))
+            call = batch_ms(partial(client.augment, layers, compose_geometry=compose), batches, 3)
+            times = with_spread(ours), peer, with_spread(theirs)
+            rows.append([name, *times, ratio(theirs, ours), target, figure(call)])
     print_table(
         "Milliseconds for a batch",
         ["Layers", "In the engine", "Peer", "Its time", "Speed-up", "Target", "The Augment call"],

@@ -16,15 +16,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from harness import BIN
 from support import note, positive, step_ms, with_spread
 from trainers import BATCHED, TORCH
 from workloads import WORKLOADS
 
 FAR_BEHIND = 1.5
+HOPELESS = 2.5  # Behind by more than a busy machine usually explains.
 CALL_MS = 2  # More than Keras spends in Python on one execution.
 LONG_STEP_MS = 50  # Beside this, that time is lost in the noise.
-REMEMBERED = BIN.parent / "fastest-peers.json"
+# In the peers' environment, so that other versions of them are searched afresh.
+REMEMBERED = Path(sys.prefix, "peer-times")
 
 
 class Contender:
@@ -87,9 +88,9 @@ class Contender:
 
 def add_search_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--same-peers",
+        "--close-peers",
         action="store_true",
-        help="skip the search for the peers' best settings, where an earlier run has made it",
+        help=f"leave out the peers that an earlier run found {HOPELESS} times behind the best",
     )
     parser.add_argument(
         "--compile-limit",
@@ -129,47 +130,53 @@ def leaders(peers: list[Contender], margin: float = FAR_BEHIND) -> list[Contende
 
 def _search(
     names: Sequence[str], workload: str, cleanup: ExitStack, compile_limit: float
-) -> list[Contender]:
-    """Times two epochs of each, then with more steps per execution where that could win."""
+) -> tuple[list[Contender], dict[str, float]]:
+    """Times two epochs of each, then with more steps per execution where that could win.
+
+    Gives those that finished, and for each name the least time that a step of it may take.
+    """
     finished: list[Contender] = []
 
     def best_ms() -> float:
-        return min((each.median_ms for each in finished), default=math.inf)
+        return min((min(each.step_ms) for each in finished), default=math.inf)
 
     def try_out(peer: Contender) -> float:
-        """Gives the time of a step, or what it has turned out to be above."""
-        limit = 2e-3 * best_ms() * peer.steps + 1 if finished else None
+        limit = 1e-3 * HOPELESS * best_ms() * peer.steps + 1 if finished else None
         try:  # The clock is the same in every process.
             peer.step_ms = step_ms([time.perf_counter(), *peer.run_epochs(2, limit)], peer.steps)
         except TimeoutError:
             note(f"{peer.name}: stopped, far behind")
-            return 2 * best_ms()
+            return HOPELESS * best_ms()
         note(f"{peer.name}: {with_spread(peer.step_ms)} ms")
         finished.append(peer)
         return min(peer.step_ms)
 
     times = {peer.name: try_out(peer) for peer in prepare(names, workload, cleanup, compile_limit)}
-    if best_ms() < LONG_STEP_MS:
-        bound = FAR_BEHIND * best_ms() + CALL_MS
-        hopeful = [BATCHED[name] for name, ms in times.items() if name in BATCHED and ms < bound]
-        for peer in prepare(hopeful, workload, cleanup, compile_limit):
-            try_out(peer)
     if not finished:
         sys.exit(f"No peer compiled {workload} within --compile-limit")
-    return sorted(leaders(finished), key=lambda each: min(each.step_ms))
+    if best_ms() < LONG_STEP_MS:
+        bound = FAR_BEHIND * best_ms() + CALL_MS
+        hopeful = {BATCHED[name]: name for name in times if name in BATCHED and times[name] < bound}
+        for peer in prepare(hopeful, workload, cleanup, compile_limit):
+            times[hopeful[peer.name]] = min(times[hopeful[peer.name]], try_out(peer))
+    return finished, times
 
 
 def fastest_peers(
     names: Sequence[str], workload: str, cleanup: ExitStack, given: argparse.Namespace
 ) -> list[Contender]:
     """Those settings, or their variants, that are not far behind: warm, and the quickest first."""
-    known = json.loads(REMEMBERED.read_text()) if REMEMBERED.exists() else {}
-    question = f"{workload}, among {', '.join(names)}"
-    if given.same_peers and question in known:
-        return prepare(known[question], workload, cleanup)
+    memory = REMEMBERED / f"{workload}.json"
+    known: dict[str, float] = json.loads(memory.read_text()) if memory.exists() else {}
+    if narrowed := given.close_peers and set(names) <= set(known):
+        best = min(known[name] for name in names)
+        names = [name for name in names if known[name] < HOPELESS * best]
     note(f"Trying the peers' settings on {workload}")
-    peers = _search(names, workload, cleanup, given.compile_limit)
-    REMEMBERED.write_text(json.dumps(known | {question: [peer.name for peer in peers]}, indent=1))
+    finished, times = _search(names, workload, cleanup, given.compile_limit)
+    if not narrowed:
+        REMEMBERED.mkdir(exist_ok=True)
+        memory.write_text(json.dumps(known | times, indent=1))
+    peers = sorted(leaders(finished), key=lambda each: min(each.step_ms))
     for peer in peers:
         peer.step_ms.clear()
     return peers

@@ -1,4 +1,4 @@
-"""The models of workloads.py in plain PyTorch. Images come channels first, and outputs are logits."""
+"""The models of workloads.py in plain PyTorch. Images come channels first, and logits go out."""
 
 from collections.abc import Callable
 from typing import Any

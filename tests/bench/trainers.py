@@ -17,7 +17,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -154,27 +154,31 @@ class PyTorch(Trainer):
         self.matrices = sum(each.numel() for each in model.parameters() if each.ndim > 1)
         model = model.to(memory_format=torch.channels_last)
         binary = self.work.loss == "binary_crossentropy"
-        self.loss = torch.nn.BCEWithLogitsLoss() if binary else torch.nn.CrossEntropyLoss()
+        loss = torch.nn.BCEWithLogitsLoss() if binary else torch.nn.CrossEntropyLoss()
         self.tensors = x, y if y.is_floating_point() else y.long()
         trained = [each for each in model.parameters() if each.requires_grad]
         sparse = [torch.optim.SparseAdam([trained.pop(0)])] if self.work.sparse_adam else []
         self.optimizers = [*sparse, torch.optim.Adam(trained, fused=True)]
-        self.model = torch.compile(model) if compiled else model
-        self.batches = lambda: torch.randperm(len(x)).split(self.work.batch_size)
+        self.shuffled = partial(torch.randperm, len(x))
+
+        def loss_of(x: Any, y: Any) -> Any:
+            return loss(model(x.permute(0, 3, 1, 2) if x.ndim == 4 else x), y)
+
+        self.loss_of = torch.compile(loss_of) if compiled else loss_of
 
     def _step(self, rows: Any) -> None:
         x, y = (each.index_select(0, rows) for each in self.tensors)
         for optimizer in self.optimizers:
             optimizer.zero_grad()
-        self.loss(self.model(x.permute(0, 3, 1, 2) if x.ndim == 4 else x), y).backward()
+        self.loss_of(x, y).backward()
         for optimizer in self.optimizers:
             optimizer.step()
 
     def _short_fit(self) -> None:
-        self._step(self.batches()[0])
+        self._step(self.shuffled()[: self.work.batch_size])
 
     def _epoch(self) -> None:
-        for rows in self.batches():
+        for rows in self.shuffled().split(self.work.batch_size):
             self._step(rows)
 
     def train(self, epochs: int) -> None:
@@ -218,6 +222,9 @@ SETTINGS = {
 def main(name: str, workload: str) -> None:
     setting, sys.stdout = SETTINGS[name], sys.stderr
     os.environ["KERAS_BACKEND"] = setting.backend
+    # Keras also loads the other back end if it finds it, which costs time and memory.
+    for other in {"jax", "tensorflow"} - {setting.backend}:
+        sys.modules[other] = None  # type: ignore[assignment]
     trainer = setting.trainer(workload, **setting.options)
     with trainer.cleanup:
         answer(trainer.matrices)

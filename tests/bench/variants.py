@@ -100,7 +100,7 @@ def compare(report: Report, workload: str, given: argparse.Namespace, models: Pa
                     start = next(event.time for event in job.events() if event.state == "running")
                     own.append(ends[-1] - start.timestamp())
                 else:
-                    own += step_ms(ends, work.steps)
+                    own.extend(step_ms(ends, work.steps))
                 job.delete()
     others = (f"{with_spread(each)}, {ratio(times[0], each)}" for each in times[1:])
     return [f"`{workload}`", with_spread(times[0]), *others]
