@@ -2,8 +2,8 @@
 
     ./run exec python tests/system/stored.py
 
-It goes to durability/formats/NUMBER/, with a `contents.json` that says what is in it. The tests know
-a directory only by that file, so each format's may have more in it than the last.
+It goes to durability/formats/NUMBER/, with a `contents.json` that says what is in it. The tests
+know a directory only by that file, so each format's may have more in it than the last.
 """
 
 import json
@@ -34,6 +34,20 @@ def call(server, method, request):
     )
     responses = stub(json_format.ParseDict(request, taken()))
     return [json_format.MessageToDict(response) for response in responses]
+
+
+def open_copy(directory, place, *flags):
+    """A server that has not started, and the directory's contents."""
+    shutil.copytree(directory / "data", place / "data")
+    return Server(place, *flags), json.loads((directory / "contents.json").read_text())
+
+
+def keys(value, path):
+    """Every path into a JSON value."""
+    yield path
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else (("", v) for v in value):
+            yield from keys(item, f"{path}/{key}")
 
 
 def format_of(data_dir):

@@ -154,19 +154,18 @@ typedef struct {
     /* These lists end with NULL. */
     const char *const *target;
     const char *const *features;
+    const char *const *text_features;
     const char *const *class_names;
     const char *subset, *delimiter, *decimal, *color_mode, *interpolation;
     int64_t image_height, image_width;
     /* 1 switches each of these on. */
-    int64_t inputs_only, no_header, crop_to_aspect_ratio, pad_to_aspect_ratio, ignore_exif;
+    int64_t inputs_only, no_header, split_features;
+    int64_t crop_to_aspect_ratio, pad_to_aspect_ratio, ignore_exif;
     /* For an upload, at most one of these: what is left unset comes from there. */
-    const char *like_model_id, *like_job_id, *like_dataset_id;
+    const char *like_model_id, *like_job_id, *like_published, *like_dataset_id;
     /* Called as the bytes of an upload are sent. */
     void (*progress)(void *context, int64_t sent, int64_t total);
     void *context;
-    const char *like_published;       /* one more of the `like` fields */
-    const char *const *text_features; /* ends with NULL */
-    int64_t split_features;           /* 1 switches it on */
 } fitd_files;
 
 #define FITD_FILES(...) ((fitd_files){.size = sizeof(fitd_files), __VA_ARGS__})
@@ -284,18 +283,22 @@ typedef struct {
  * an error. api/fitd/v1 gives each field's meaning and default. */
 typedef struct {
     size_t size;
-    /* One of these four, or `model_published`. */
+    /* One of these five. */
     const char *model_path; /* a .keras or JSON file on this machine */
     const char *model_json;
     const char *model_id;
-    const char *model_job_id; /* what that fit has trained */
+    const char *model_job_id;    /* what that fit has trained */
+    const char *model_published; /* a published name, like "cats" or "cats:2" */
     /* In place of the model's own: names like "adam", or JSON as in a Keras config. */
     const char *optimizer;
     const char *loss;
     const char *const *metrics; /* ends with NULL */
-    /* One of these two, or `files`. `data` may have any size. */
+    /* One of these three. `data` may have any size. */
     const fitd_data *data;
     const char *dataset_id;
+    /* Read as the model's training data was. `contents` must fit in one message. An image of a
+     * folder that cannot be read is an error here, where fitd_upload_files skips it. */
+    const fitd_files *files;
     int64_t batch_size;
     /* For a fit. At most one of the three sources of validation data. */
     int64_t epochs;
@@ -329,12 +332,8 @@ typedef struct {
     size_t class_weight_count;
     /* Names or JSON, as docs/callbacks.md lists them. Ends with NULL. */
     const char *const *callbacks;
-    /* Read as the model's training data was. `contents` must fit in one message. An image of a
-     * folder that cannot be read is an error here, where fitd_upload_files skips it. */
-    const fitd_files *files;
     /* For a job: while there is one with this id, no new one is made. By default a random one. */
     const char *request_id;
-    const char *model_published; /* a published name, like "cats" or "cats:2" */
     /* For a fit or fitd_augment: image layers, as names or JSON. Ends with NULL. */
     const char *const *augment;
     int64_t compose_geometry; /* 1 resamples once for consecutive geometric layers */
@@ -405,7 +404,7 @@ typedef struct {
     fitd_code error_code; /* why it failed */
     const char *error_message;
     const char *model_name;
-    const char *result_model_id;   /* once a fit has succeeded, or is cancelled */
+    const char *result_model_id;   /* once a fit has ended with weights */
     const fitd_progress *progress; /* NULL before the first batch */
     const fitd_metric *logs;       /* of the last finished epoch, or an evaluation's result */
     size_t log_count;

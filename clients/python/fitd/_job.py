@@ -22,7 +22,7 @@ from fitd._callbacks import Callbacks
 from fitd._download import download_model, replacing
 from fitd._logs import logs_of
 from fitd._progress import Progress, Verbose
-from fitd._rpc import Connection, Error, Patience, status_code
+from fitd._rpc import Connection, Error, Patience, enum_name, status_code
 from fitd._tensorboard import LogDirectory
 from fitd.v1 import job_pb2, predict_pb2
 
@@ -61,7 +61,7 @@ class History:
 
 
 def _state(job: job_pb2.Job) -> str:
-    return job_pb2.JobState.Name(job.state).removeprefix("JOB_STATE_").lower()
+    return enum_name(job_pb2.JobState.Name, job.state, "JOB_STATE_")
 
 
 def _event(message: job_pb2.Event) -> Event | None:
@@ -71,7 +71,7 @@ def _event(message: job_pb2.Event) -> Event | None:
     if kind == "state":
         details = {"state": _state(message.state.job), "logs": logs_of(message.state.job.logs)}
     elif kind == "log":
-        level = job_pb2.LogLevel.Name(message.log.level).removeprefix("LOG_LEVEL_").lower()
+        level = enum_name(job_pb2.LogLevel.Name, message.log.level, "LOG_LEVEL_")
         details = {"level": level, "message": message.log.message}
     elif kind == "batch" or kind == "epoch" or kind == "checkpoint" or kind == "call":
         whole = getattr(message, kind)
@@ -96,7 +96,7 @@ class Job:
         callbacks: Callbacks | None = None,
     ) -> None:
         self.id: str = message.id
-        self.kind: str = job_pb2.JobKind.Name(message.kind).removeprefix("JOB_KIND_").lower()
+        self.kind: str = enum_name(job_pb2.JobKind.Name, message.kind, "JOB_KIND_")
         self.model_name: str = message.model_name
         self._connection = connection
         self._message = message  # The latest that was seen.

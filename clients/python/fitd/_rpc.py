@@ -53,6 +53,14 @@ def unsupported(what: str) -> Error:
     return Error(grpc.StatusCode.UNIMPLEMENTED, f"{what} is not supported")
 
 
+def enum_name(name_of: Callable[[int], str], number: int, prefix: str) -> str:
+    """Like "running" for JOB_STATE_RUNNING, and "unknown" for what a later server has added."""
+    try:
+        return name_of(number).removeprefix(prefix).lower()
+    except ValueError:
+        return "unknown"
+
+
 def status_code(number: int) -> grpc.StatusCode:
     known = (code for code in grpc.StatusCode if code.value[0] == number)
     return next(known, grpc.StatusCode.UNKNOWN)

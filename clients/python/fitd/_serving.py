@@ -14,7 +14,7 @@ from fitd._arrays import tensor_of
 from fitd._data import Arrays, Data, Files, Frame, Purpose
 from fitd._predictions import Predictions
 from fitd._progress import Progress
-from fitd._rpc import CHUNK_BYTES, Connection, Error
+from fitd._rpc import CHUNK_BYTES, Connection, Error, enum_name
 from fitd.v1 import dataset_pb2, model_pb2, predict_pb2, serving_pb2, tensor_pb2
 
 # More than these goes as an upload, if it cannot be split.
@@ -49,7 +49,7 @@ class PublishedModel:
 
 
 def _spec(message: tensor_pb2.TensorSpec) -> TensorSpec:
-    dtype = tensor_pb2.DataType.Name(message.dtype).removeprefix("DATA_TYPE_").lower()
+    dtype = enum_name(tensor_pb2.DataType.Name, message.dtype, "DATA_TYPE_")
     return TensorSpec(message.name, dtype, tuple(None if n < 0 else n for n in message.shape))
 
 

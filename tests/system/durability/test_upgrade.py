@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import shutil
 import sqlite3
 import struct
 import zipfile
@@ -15,17 +14,11 @@ import pytest
 
 import stored
 import wire
-from harness import Server
 from resuming import follow, lines, resumes, story
 from samples import refused, zipped
 
 DIRECTORIES = sorted(stored.STORED.glob("[0-9]*"), key=lambda path: int(path.name))
 TOLERANCE = {"rel": 1e-3, "abs": 1e-4}
-
-
-def open_copy(directory, place, *flags):
-    shutil.copytree(directory / "data", place / "data")
-    return Server(place, *flags), json.loads((directory / "contents.json").read_text())
 
 
 @pytest.fixture(params=DIRECTORIES, ids=lambda path: f"format {path.name}")
@@ -61,7 +54,7 @@ def variables(server, job_id):
 
 
 def test_everything_is_listed_read_and_served_as_it_was(directory, tmp_path):
-    server, contents = open_copy(directory, tmp_path)
+    server, contents = stored.open_copy(directory, tmp_path)
     with server:
         for method, request, responses in contents["calls"]:
             assert_within(responses, stored.call(server, method, request), method)
@@ -71,7 +64,7 @@ def test_everything_is_listed_read_and_served_as_it_was(directory, tmp_path):
 def test_models_download_whole_and_keras_runs_the_finished_one(directory, tmp_path):
     import keras
 
-    server, contents = open_copy(directory, tmp_path)
+    server, contents = stored.open_copy(directory, tmp_path)
     finished = contents["finished"]
     with server:
         for model in stored.call(server, "ModelService/ListModels", {})[0]["models"]:
@@ -83,7 +76,7 @@ def test_models_download_whole_and_keras_runs_the_finished_one(directory, tmp_pa
 
 @pytest.mark.parametrize("isa", ["auto", "baseline"])
 def test_paused_jobs_go_on_to_the_results_of_their_unbroken_twins(directory, tmp_path, isa):
-    server, contents = open_copy(directory, tmp_path, "--cpu-isa", isa)
+    server, contents = stored.open_copy(directory, tmp_path, "--cpu-isa", isa)
     with server:
         for paused in contents["paused"]:
             job = server.client.job(paused["job"])
@@ -103,24 +96,16 @@ def test_paused_jobs_go_on_to_the_results_of_their_unbroken_twins(directory, tmp
                 assert found[name] == pytest.approx(values, **TOLERANCE), name
 
 
-def keys(value, path):
-    """Every path into a JSON value."""
-    yield path
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else (("", v) for v in value):
-            yield from keys(item, f"{path}/{key}")
-
-
 def outline_of_file(content):
     if content.startswith(b"PK"):
         metadata = json.loads(zipfile.ZipFile(io.BytesIO(content)).read("metadata.json"))
-        yield from keys(metadata, f"model {metadata.get('fitd', {}).get('version')}")
+        yield from stored.keys(metadata, f"model {metadata.get('fitd', {}).get('version')}")
     if not content.startswith(b"fitd"):
         return
     kind = f"{content[:8].decode()} {content[8]}"
     yield kind
     if kind.startswith("fitddata"):
-        yield from keys(
+        yield from stored.keys(
             json.loads(content[16 : 16 + struct.unpack_from("<I", content, 12)[0]]), kind
         )
     at = 12
@@ -136,7 +121,7 @@ def outline(data_dir):
     with closing(sqlite3.connect(f"{(data_dir / 'fitd.db').as_uri()}?immutable=1", uri=True)) as db:
         found = {sql for (sql,) in db.execute("SELECT sql FROM sqlite_schema")}
         for (description,) in db.execute("SELECT description FROM jobs"):
-            found.update(keys(json.loads(description), "description"))
+            found.update(stored.keys(json.loads(description), "description"))
     for path in (data_dir / "files").iterdir():
         found.update(outline_of_file(path.read_bytes()))
     return found
@@ -150,7 +135,7 @@ def test_what_is_stored_changes_only_with_a_new_format(tmp_path):
 
 
 def test_files_of_a_newer_version_are_refused(tmp_path):
-    server, contents = open_copy(DIRECTORIES[-1], tmp_path)
+    server, contents = stored.open_copy(DIRECTORIES[-1], tmp_path)
     for path in (server.data_dir / "files").iterdir():
         content = path.read_bytes()
         if content.startswith((b"fitddata", b"fitdpred")):
