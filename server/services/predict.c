@@ -15,6 +15,7 @@ typedef struct {
     /* Of a stream: */
     Arena arena;
     ModelSource model; /* of the first request */
+    FilePin pin;       /* of that model */
     int64_t earlier_rows;
     int output; /* how far the answer to a request has come */
     int64_t offset;
@@ -24,6 +25,7 @@ typedef struct {
 static void release_call(RpcCall *call) {
     PredictCall *state = rpc_state(call);
     prediction_release(state->prediction);
+    store_unpin(&state->pin);
     predictions_file_close(state->file);
     arena_clear(&state->arena);
 }
@@ -147,13 +149,15 @@ static Status copy_into(Arena *arena, ModelSource *model) {
     return allocated(*text = arena_printf(arena, "%s", *text));
 }
 
-/* The whole stream has one model, even if its name is given a new version meanwhile. */
+/* The whole stream has one model, even if that is replaced or removed meanwhile. */
 static Status keep_model(RpcCall *call, const Fitd__V1__ModelSource *source) {
     PredictCall *state = rpc_state(call);
     if (state->earlier_rows)
         return source ? INVALID("only the first request of a stream has a model") : OK;
     Status status = take_model(call, source);
-    return status ? status : copy_into(&state->arena, &state->model);
+    if (status) return status;
+    store_pin(services_of(call)->store, state->model.file, &state->pin);
+    return copy_into(&state->arena, &state->model);
 }
 
 static Status stream_predictions(RpcCall *call, const void *message) {
@@ -168,6 +172,13 @@ static Status stream_predictions(RpcCall *call, const void *message) {
     TRY(answer_request(call));
 done:
     return status;
+}
+
+/* The pin goes before the client hears of the end, and can delete the model. */
+static Status end_stream(RpcCall *call) {
+    store_unpin(&((PredictCall *)rpc_state(call))->pin);
+    rpc_finish(call);
+    return OK;
 }
 
 static bool stream_is_quick(const void *message) {
@@ -211,6 +222,7 @@ const RpcHandler rpc_predict = {
 };
 const RpcHandler rpc_stream_predictions = {
     .receive = stream_predictions,
+    .end = end_stream,
     .is_quick = stream_is_quick,
     .resume = answer_request,
     .release = release_call,

@@ -17,6 +17,7 @@ struct Prediction {
     Resident *resident;
     Job *job;
     Predicted result;
+    FilePin pins[2]; /* of its model and its data, until it has ended */
 
     pthread_mutex_t lock;
     RpcCall *call; /* NULL once it is released */
@@ -24,7 +25,13 @@ struct Prediction {
     uint64_t ticket; /* of a job, or 0 */
 };
 
+static void unpin(Prediction *p) {
+    store_unpin(&p->pins[0]);
+    store_unpin(&p->pins[1]);
+}
+
 static void destroy(Prediction *p) {
+    unpin(p);
     status_free(p->order.query.outcome);
     arena_clear(&p->order.query.arena);
     resident_release(p->resident);
@@ -98,6 +105,8 @@ Status prediction_start(RpcCall *call, const Recipe *recipe, Prediction **predic
     *p = (Prediction){services, *rpc_scratch(call), *recipe, .lock = PTHREAD_MUTEX_INITIALIZER,
                       .call = call};
     *rpc_scratch(call) = (Arena){0};
+    store_pin(services->store, recipe->model.file, &p->pins[0]);
+    store_pin(services->store, source->file, &p->pins[1]);
     if (!recipe->model.file || recipe->options.steps) return start_job(p);
 
     const Dataset *data = source->tensors;
@@ -124,11 +133,12 @@ Status prediction_poll(Prediction *p, const Predicted **result) {
     if (running) return OK;
     Status status = query->outcome;
     query->outcome = OK;
-    if (status) return status;
-    if (p->resident && query->declined) {
+    if (!status && p->resident && query->declined) {
         p->awaited = true;
         return start_job(p);
     }
+    unpin(p); /* before the answer, so that a delete that follows it frees the disk at once */
+    if (status) return status;
     if (p->resident) p->result = (Predicted){query->outputs, resident_output_names(p->resident)};
     *result = &p->result;
     return OK;

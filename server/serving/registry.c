@@ -30,7 +30,7 @@ typedef struct Name {
 
 struct Registry {
     RegistryOptions options;
-    pthread_mutex_t changing; /* is held through a change, so its holder may read the list too */
+    pthread_mutex_t changing; /* its holder may change the list, and read it with no `lock` */
     pthread_mutex_t lock;
     Name *names; /* in order */
 };
@@ -209,41 +209,75 @@ static Status check_name(const char *name) {
                    MAX_NAME, name);
 }
 
-/* Begins a change, which `end_change` ends, whatever the outcome. Gives a copy to edit. */
-static Status begin_change(Registry *registry, const NameChange *change, bool creates,
-                           Fitd__V1__PublishedModel **info) {
-    pthread_mutex_lock(&registry->changing);
-    const Name *old = find(registry, change->name);
+/* One change of a name. `apply` edits a copy of its info, which is empty for a new name, and
+ * removes the name by leaving it no version. It may be called more than once. */
+typedef struct Edit {
+    Status (*apply)(const struct Edit *edit, Fitd__V1__PublishedModel *info);
+    const NameChange *change;
+    int64_t version;
+    const char *file, *job_id; /* of a new version */
+} Edit;
+
+static Status edit_copy(const Edit *edit, const Name *old, Fitd__V1__PublishedModel **info) {
+    const NameChange *change = edit->change;
     if (old && !change->is_admin && strcmp(old->owner, change->owner) != 0)
         return status_new(
             STATUS_PERMISSION_DENIED,
             "\"%s\" was published by another user; only they or an admin can change it",
             change->name);
-    if (!old && !creates) return no_name(change->name);
+    if (!old && !edit->file) return no_name(change->name);
     Fitd__V1__PublishedModel empty = FITD__V1__PUBLISHED_MODEL__INIT;
     empty.name = (char *)change->name;
-    return copy_info(old ? old->info : &empty, change->arena, info);
+    Status status = copy_info(old ? old->info : &empty, change->arena, info);
+    return status ? status : edit->apply(edit, *info);
 }
 
-static Status end_change(Registry *registry, Status status) {
+static Fitd__V1__ModelVersion *current_of(const Fitd__V1__PublishedModel *info) {
+    return published_version(info, info->current_version);
+}
+
+/* Gives the current version what warming has found out, if `warmed` has the same model. */
+static bool take_description(const Name *warmed, Fitd__V1__PublishedModel *info) {
+    Fitd__V1__ModelVersion *to = current_of(info);
+    const Fitd__V1__ModelVersion *from = warmed ? current_of(warmed->info) : NULL;
+    if (!from || strcmp(from->model_id, to->model_id) != 0) return false;
+    to->inputs = from->inputs;
+    to->n_inputs = from->n_inputs;
+    to->outputs = from->outputs;
+    to->n_outputs = from->n_outputs;
+    to->mixes_rows = from->mixes_rows;
+    return true;
+}
+
+/* Lets go of `changing` meanwhile, so that no other change waits for it. */
+static Status warm_aside(Registry *registry, const Name *old, const Fitd__V1__PublishedModel *info,
+                         Name **warmed) {
+    Resident *before = old ? resident_retain(old->current) : NULL;
     pthread_mutex_unlock(&registry->changing);
+    name_destroy(registry, *warmed);
+    *warmed = NULL;
+    Status status = name_create(registry, "", info, warmed);
+    if (!status) status = warm(registry, *warmed);
+    if (!status && before) warm_like((*warmed)->current, before);
+    resident_release(before);
+    pthread_mutex_lock(&registry->changing);
     return status;
 }
 
-/* Makes the edited copy the name's, first in the store. A new current version is warmed before. */
-static Status commit(Registry *registry, const NameChange *change,
+static bool swaps(const Name *old, const Fitd__V1__PublishedModel *info) {
+    return !old || old->info->current_version != info->current_version;
+}
+
+/* Makes the edited copy the name's, first in the store. */
+static Status commit(Registry *registry, const NameChange *change, const Name *old,
                      Fitd__V1__PublishedModel **info) {
     Status status = OK;
-    const Name *old = find(registry, change->name);
-    const bool swaps = !old || old->info->current_version != (*info)->current_version;
     Name *name = NULL;
     TRY(name_create(registry, old ? old->owner : change->owner, *info, &name));
-    if (swaps) TRY(warm(registry, name));
-    if (swaps && old) warm_like(name->current, old->current);
     TRY(copy_info(name->info, change->arena, info));
     const PublishedRow row = {name->owner, name->info};
     TRY(store_published_put(registry->options.store, change->owner, old ? old->info : NULL, &row));
-    if (swaps)
+    if (swaps(old, *info))
         log_printf(registry->options.logger, LOG_INFO, "serving %s:%" PRId64, change->name,
                    name->info->current_version);
     replace(registry, change->name, name);
@@ -253,73 +287,97 @@ done:
     return status;
 }
 
-Status registry_publish(Registry *registry, const NameChange *change, const char *file,
-                        const char *job_id, Fitd__V1__PublishedModel **model) {
-    Status status = check_name(change->name);
+static Status remove_name(Registry *registry, const NameChange *change, const Name *old) {
+    Status status = store_published_put(registry->options.store, change->owner, old->info, NULL);
     if (status) return status;
-    Google__Protobuf__Timestamp now = timestamp_now();
-    Fitd__V1__ModelVersion version = FITD__V1__MODEL_VERSION__INIT;
-    TRY(begin_change(registry, change, true, model));
-    Fitd__V1__PublishedModel *info = *model;
+    log_printf(registry->options.logger, LOG_INFO, "no longer serving %s", change->name);
+    replace(registry, change->name, NULL);
+    return OK;
+}
+
+/* A new current version is warmed first. The name may change meanwhile, so it is then edited anew.
+ */
+static Status change_name(Registry *registry, const Edit *edit, Fitd__V1__PublishedModel **info) {
+    Status status = OK;
+    Name *warmed = NULL;
+    const Name *old;
+    pthread_mutex_lock(&registry->changing);
+    for (;;) {
+        old = find(registry, edit->change->name);
+        TRY(edit_copy(edit, old, info));
+        if (!swaps(old, *info) || take_description(warmed, *info)) break;
+        TRY(warm_aside(registry, old, *info, &warmed));
+    }
+    TRY(old && !(*info)->n_versions ? remove_name(registry, edit->change, old)
+                                    : commit(registry, edit->change, old, info));
+done:
+    pthread_mutex_unlock(&registry->changing);
+    name_destroy(registry, warmed);
+    return status;
+}
+
+static Status add_version(const Edit *edit, Fitd__V1__PublishedModel *info) {
     if (info->n_versions >= MAX_VERSIONS)
-        TRY(status_new(STATUS_RESOURCE_EXHAUSTED,
-                       "\"%s\" has %d versions, the most that a name can; unpublish an old one",
-                       info->name, MAX_VERSIONS));
-    Fitd__V1__ModelVersion **versions =
-        ARENA_NEW(change->arena, Fitd__V1__ModelVersion *, info->n_versions + 1);
-    TRY(allocated((void *)versions));
+        return status_new(STATUS_RESOURCE_EXHAUSTED,
+                          "\"%s\" has %d versions, the most that a name can; unpublish an old one",
+                          info->name, MAX_VERSIONS);
+    Arena *arena = edit->change->arena;
+    const Google__Protobuf__Timestamp now = timestamp_now();
+    Fitd__V1__ModelVersion version = FITD__V1__MODEL_VERSION__INIT;
     version.version = info->current_version = ++info->last_version;
-    version.model_id = (char *)file;
-    version.job_id = (char *)job_id;
-    version.create_time = &now;
-    versions[0] = &version;
+    version.model_id = (char *)edit->file;
+    version.job_id = (char *)edit->job_id;
+    version.create_time = arena_copy(arena, &now, sizeof now);
+    Fitd__V1__ModelVersion **versions =
+        ARENA_NEW(arena, Fitd__V1__ModelVersion *, info->n_versions + 1);
+    if (!versions || !version.create_time) return status_out_of_memory();
     for (size_t i = 0; i < info->n_versions; i++) versions[i + 1] = info->versions[i];
     info->versions = versions;
     info->n_versions++;
-    TRY(commit(registry, change, model));
-done:
-    return end_change(registry, status);
+    return allocated(versions[0] = arena_copy(arena, &version, sizeof version));
 }
 
-Status registry_roll_back(Registry *registry, const NameChange *change, int64_t version,
-                          Fitd__V1__PublishedModel **model) {
-    Status status = OK;
-    TRY(begin_change(registry, change, false, model));
-    Fitd__V1__PublishedModel *info = *model;
+static Status choose_version(const Edit *edit, Fitd__V1__PublishedModel *info) {
+    int64_t version = edit->version;
     for (size_t i = 0; !version && i < info->n_versions; i++)
         if (info->versions[i]->version < info->current_version)
             version = info->versions[i]->version;
     if (!version)
-        TRY(status_new(STATUS_FAILED_PRECONDITION, "\"%s\" has no version before %" PRId64,
-                       info->name, info->current_version));
-    if (!published_version(info, version)) TRY(no_version(info->name, version));
+        return status_new(STATUS_FAILED_PRECONDITION, "\"%s\" has no version before %" PRId64,
+                          info->name, info->current_version);
+    if (!published_version(info, version)) return no_version(info->name, version);
     info->current_version = version;
-    TRY(commit(registry, change, model));
-done:
-    return end_change(registry, status);
+    return OK;
+}
+
+static Status drop_versions(const Edit *edit, Fitd__V1__PublishedModel *info) {
+    const int64_t version = edit->version;
+    if (version && !published_version(info, version)) return no_version(info->name, version);
+    if (version == info->current_version)
+        return status_new(STATUS_FAILED_PRECONDITION,
+                          "version %" PRId64 " is the current one of \"%s\"; roll back first, or "
+                          "unpublish the whole name",
+                          version, info->name);
+    size_t kept = 0;
+    for (size_t i = 0; version && i < info->n_versions; i++)
+        if (info->versions[i]->version != version) info->versions[kept++] = info->versions[i];
+    info->n_versions = kept;
+    return OK;
+}
+
+Status registry_publish(Registry *registry, const NameChange *change, const char *file,
+                        const char *job_id, Fitd__V1__PublishedModel **model) {
+    const Edit edit = {add_version, change, .file = file, .job_id = job_id};
+    Status status = check_name(change->name);
+    return status ? status : change_name(registry, &edit, model);
+}
+
+Status registry_roll_back(Registry *registry, const NameChange *change, int64_t version,
+                          Fitd__V1__PublishedModel **model) {
+    return change_name(registry, &(Edit){choose_version, change, .version = version}, model);
 }
 
 Status registry_unpublish(Registry *registry, const NameChange *change, int64_t version) {
-    Status status = OK;
     Fitd__V1__PublishedModel *info = NULL;
-    TRY(begin_change(registry, change, false, &info));
-    if (!version) {
-        TRY(store_published_put(registry->options.store, change->owner, info, NULL));
-        log_printf(registry->options.logger, LOG_INFO, "no longer serving %s", change->name);
-        replace(registry, change->name, NULL);
-        goto done;
-    }
-    if (!published_version(info, version)) TRY(no_version(info->name, version));
-    if (version == info->current_version)
-        TRY(status_new(STATUS_FAILED_PRECONDITION,
-                       "version %" PRId64 " is the current one of \"%s\"; roll back first, or "
-                       "unpublish the whole name",
-                       version, info->name));
-    size_t kept = 0;
-    for (size_t i = 0; i < info->n_versions; i++)
-        if (info->versions[i]->version != version) info->versions[kept++] = info->versions[i];
-    info->n_versions = kept;
-    TRY(commit(registry, change, &info));
-done:
-    return end_change(registry, status);
+    return change_name(registry, &(Edit){drop_versions, change, .version = version}, &info);
 }

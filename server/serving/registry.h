@@ -39,7 +39,7 @@ MUST_CHECK Status registry_get(Registry *registry, const char *name, Arena *aren
 MUST_CHECK Status registry_list(Registry *registry, int32_t size, const char *token, Arena *arena,
                                 Page *page);
 
-/* These wait for the disk, the pool and each other. */
+/* These wait for the disk and the pool, but not for each other's warming. */
 
 typedef struct {
     const char *name;

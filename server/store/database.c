@@ -172,9 +172,7 @@ Status db_end(Store *store, Status status) {
     if (!status) status = sql_execute(store, "COMMIT", NULL);
     if (!sqlite3_get_autocommit(store->database)) status_free(sql_execute(store, "ROLLBACK", NULL));
     if (status_code(status) == STATUS_RESOURCE_EXHAUSTED) rewind_log(store);
-    for (int i = 0; i < store->suspect_count; i++)
-        if (!db_is_used(store, store->suspects[i].text))
-            files_remove(store->files, store->suspects[i].text);
+    db_remove_unused(store);
     return db_unlock(store, status);
 }
 

@@ -19,6 +19,11 @@ struct Store {
     int suspect_count;
     Reserve reserve; /* for the database, when the disk is full */
     bool stopping;
+    Digest *spared; /* files that only a pin has kept; on the heap */
+    int spared_count;
+
+    pthread_mutex_t pin_lock; /* is taken last, and never held while waiting */
+    LIST_HEAD(, FilePin) pins;
 };
 
 typedef struct {
@@ -108,5 +113,8 @@ MUST_CHECK Status db_add(Store *store, Table table, const char *owner, Draft *dr
 
 MUST_CHECK Status db_call_open(Store *store, const Fitd__V1__Event *event);
 MUST_CHECK Status db_forget_progress(Store *store, const char *id);
+
+/* pins.c: removes the suspects, and the files that were spared before, if nothing keeps them. */
+void db_remove_unused(Store *store);
 
 #endif

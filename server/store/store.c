@@ -13,6 +13,7 @@ Status store_open(const char *directory, Store **opened) {
     Store *store = *opened = calloc(1, sizeof *store);
     if (!store) return status_out_of_memory();
     pthread_mutex_init(&store->lock, NULL);
+    pthread_mutex_init(&store->pin_lock, NULL);
     TRY(files_open(directory, &store->files));
     int result = sqlite3_open(files_database_path(store->files).text, &store->database);
     TRY(sql_checked(store, result));
@@ -34,7 +35,9 @@ void store_close(Store *store) {
     reserve_clear(&store->reserve);
     files_close(store->files);
     arena_clear(&store->arena);
+    free(store->spared);
     pthread_mutex_destroy(&store->lock);
+    pthread_mutex_destroy(&store->pin_lock);
     free(store);
 }
 

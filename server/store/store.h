@@ -2,11 +2,12 @@
  *
  * A row's `info` is the API's message for it. Every row has an owner, and to any other owner it
  * does not exist. A file goes when the last row that refers to it does. Any thread may call, and
- * every function may wait for the disk. A change happens whole or not at all. */
+ * every function but those of pins may wait for the disk. A change happens whole or not at all. */
 #ifndef SERVER_STORE_STORE_H
 #define SERVER_STORE_STORE_H
 
 #include <fitd/v1/job.pb-c.h>
+#include <sys/queue.h>
 
 #include "common/arena.h"
 #include "server/store/files.h"
@@ -19,6 +20,17 @@ typedef enum { TABLE_MODELS, TABLE_DATASETS, TABLE_JOBS } Table;
 MUST_CHECK Status store_open(const char *directory, Store **store);
 void store_close(Store *store);
 const Files *store_files(const Store *store);
+
+/* Keeps a file for a call that is yet to read it, whatever becomes of its rows. It then goes with
+ * the first change after its last pin. A pin starts zeroed, and does not move while it holds. */
+typedef struct FilePin {
+    LIST_ENTRY(FilePin) link;
+    Store *store; /* while it holds */
+    Digest file;
+} FilePin;
+
+void store_pin(Store *store, const char *file, FilePin *pin); /* `file` may be NULL, for none */
+void store_unpin(FilePin *pin);
 
 /* Who has that id: `preferred` if they do, or else whoever has had it longest, or else NULL. */
 MUST_CHECK Status store_owner(Store *store, Table table, const char *preferred, const char *id,

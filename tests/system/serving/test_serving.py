@@ -1,5 +1,7 @@
 """Published names, their versions, and the models that stay loaded."""
 
+import os
+import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +18,7 @@ from wire import (
     Code,
     eventually,
     fails,
+    get_job,
     inline,
     layer,
     predict,
@@ -326,6 +329,57 @@ def test_a_stream_is_cancelled_while_its_model_is_read(server):
         time.sleep(delay)
         stream.cancel()
     assert predict(server, model, column(2)).item() == 2
+
+
+@pytest.mark.parametrize("source", ["published", "job_id"])
+def test_a_stream_outlives_the_removal_of_its_model(start_server, source):
+    server = start_server()
+    job = times(server.client, 2)
+    model_id = get_job(server, job.id).result_model_id
+    server.client.publish(job, "twice")
+    requests = queue.Queue()
+    stream = server.predictions.StreamPredictions(iter(requests.get, None))
+
+    def ask(x, **fields):
+        requests.put(predict_pb2.StreamPredictionsRequest(data=inline(column(x)), **fields))
+        return np.frombuffer(next(stream).chunk, "float32").item()
+
+    try:
+        assert ask(1, model={source: "twice" if source == "published" else job.id}) == 2
+        server.client.unpublish("twice")
+        job.delete()
+        assert (ask(2), ask(3, steps=1)) == (4, 6)  # With `steps` it reads the file afresh.
+    finally:
+        requests.put(None)
+    assert not list(stream)
+    upload_model(server, IDENTITY)  # Any change frees the disk.
+    assert model_id not in stored_files(server)
+
+
+@pytest.mark.parametrize("name", ["cats", "dogs"])
+def test_changes_do_not_wait_for_a_version_that_is_warming(start_server, name):
+    server = start_server()
+    client = server.client
+    *earlier, slow = (times(client, factor) for factor in (1, 2, 3))
+    for job in earlier:
+        client.publish(job, "cats")
+    path = server.data_dir / "files" / get_job(server, slow.id).result_model_id
+    aside = path.rename(path.with_name("aside"))
+    os.mkfifo(path)  # As on a slow disk, reading the model takes as long as the test likes.
+    with ThreadPoolExecutor() as threads:
+        publishing = threads.submit(client.publish, slow, name)
+        with path.open("wb") as pipe:
+            assert client.roll_back("cats") == 1
+            client.unpublish("cats", 2)
+            assert client.publish(earlier[1], "cats") == 3
+            assert answer(client, "cats") == 2
+            assert not publishing.done()
+            aside.rename(path)
+            pipe.write(path.read_bytes()[:64])
+        assert publishing.result() == {"cats": 4, "dogs": 1}[name]
+    assert answer(client, name) == 3
+    assert client.published_model(name).versions[0].outputs[0].shape == (None, 1)
+    assert len(client.published_model("cats").versions) == {"cats": 3, "dogs": 2}[name]
 
 
 def test_a_stream_keeps_its_version_and_names_a_bad_row(server, client):
