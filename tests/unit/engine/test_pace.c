@@ -1,12 +1,8 @@
 /* The heuristic of yields, by a clock that only the steps move. */
 #include <math.h>
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdint.h>
-
-#include <cmocka.h>
 
 #include "engine/train/pace.h"
+#include "tests/unit/support.h"
 
 typedef struct {
     Pace pace;

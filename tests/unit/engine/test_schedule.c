@@ -1,14 +1,10 @@
 /* The pool's decisions, for made-up tasks on a made-up machine whose clock moves in milliseconds.
  * Every tick checks that no more cores, workers or memory are in use than there are. */
 #include <math.h>
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdint.h>
 #include <string.h>
 
-#include <cmocka.h>
-
 #include "engine/pool/schedule.h"
+#include "tests/unit/support.h"
 
 enum { MOST_TASKS = 600, MEMORY = 1000, ENDLESS = 1 << 30 };
 

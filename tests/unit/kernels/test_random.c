@@ -1,12 +1,8 @@
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdbool.h>
-#include <stddef.h>
-
-#include <cmocka.h>
 
 #include "common/checked.h"
 #include "kernels/math/random.h"
+#include "tests/unit/support.h"
 
 /* Pearson's statistic must lie within five standard deviations of its mean, on either side. */
 static void expect_even(const int *counts, int bins) {

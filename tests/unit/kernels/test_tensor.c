@@ -1,10 +1,6 @@
-#include <setjmp.h>
-#include <stdarg.h>
-
-#include <cmocka.h>
-
 #include "kernels/math/random.h"
 #include "kernels/tensor.h"
+#include "tests/unit/support.h"
 
 static void dtype_names(void **state) {
     (void)state;
