@@ -26,12 +26,6 @@ static const char *event_kind_name(fitd_event_kind kind) {
     NAME_OF(kind, "state", "log", "batch", "epoch", "checkpoint");
 }
 
-json_t *json_with(json_t *array, json_t *item) {
-    if (json_array_append_new(array, item) == 0) return array;
-    json_decref(array);
-    return NULL;
-}
-
 static json_t *with_member(json_t *object, const char *name, json_t *value) {
     if (json_object_set_new(object, name, value) == 0) return object;
     json_decref(object);

@@ -4,7 +4,8 @@
 #define CLIENTS_CLI_JSON_H
 
 #include <fitd.h>
-#include <jansson.h>
+
+#include "common/json.h"
 
 /* A path need not be UTF-8, and `json_pack`'s "s" would fail on it. */
 json_t *json_of_text(const char *text);
@@ -20,9 +21,6 @@ json_t *json_of_model(const fitd_model *model);
 json_t *json_of_dataset(const fitd_dataset *dataset);
 json_t *json_of_job(const fitd_job *job);
 json_t *json_of_event(const fitd_event *event);
-
-/* Takes both over, and gives the array or NULL. */
-json_t *json_with(json_t *array, json_t *item);
 
 /* The words that text and JSON share. */
 const char *job_state_name(fitd_job_state state);

@@ -6,6 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/json.h"
+
 TeamPath team_path(const char *prefix, const char *name) {
     TeamPath path;
     snprintf(path.text, sizeof path.text, "%s%s", prefix, name);
@@ -103,21 +105,14 @@ static const Member summary_members[] = {
 
 static const Member log_members[] = {MEMBER(LogEntry, value), {0}};
 
-/* Takes both over, and gives NULL if either is. */
-static json_t *append(json_t *list, json_t *item) {
-    if (json_array_append_new(list, item) == 0) return list;
-    json_decref(list);
-    return NULL;
-}
-
 static json_t *members_to_json(const Member *members, const void *object) {
     json_t *list = json_array();
     for (const Member *m = members; m->type != END; m++) {
         const void *at = (const char *)object + m->offset;
-        list = append(list, m->type == REAL    ? json_sprintf("%a", *(const double *)at)
-                            : m->type == INT64 ? json_integer(*(const int64_t *)at)
-                            : m->type == INT   ? json_integer(*(const int *)at)
-                                               : json_integer(*(const bool *)at));
+        list = json_with(list, m->type == REAL    ? json_sprintf("%a", *(const double *)at)
+                               : m->type == INT64 ? json_integer(*(const int64_t *)at)
+                               : m->type == INT   ? json_integer(*(const int *)at)
+                                                  : json_integer(*(const bool *)at));
     }
     return list;
 }
@@ -137,8 +132,8 @@ static void members_from_json(const Member *members, const json_t *list, void *o
 static json_t *logs_to_json(const LogEntry *logs, int count) {
     json_t *list = json_array();
     for (int i = 0; i < count; i++)
-        list = append(list,
-                      append(members_to_json(log_members, &logs[i]), text_to_json(logs[i].name)));
+        list = json_with(
+            list, json_with(members_to_json(log_members, &logs[i]), text_to_json(logs[i].name)));
     return list;
 }
 
@@ -157,7 +152,7 @@ static Status logs_from_json(const json_t *json, Arena *arena, const LogEntry **
 json_t *progress_to_json(const Progress *progress) {
     json_t *states = json_array();
     for (int i = 0; i < progress->callback_count; i++)
-        states = append(states, members_to_json(state_members, &progress->callbacks[i]));
+        states = json_with(states, members_to_json(state_members, &progress->callbacks[i]));
     return json_pack("{so so so}", "members", members_to_json(progress_members, progress), "logs",
                      logs_to_json(progress->logs, progress->log_count), "callbacks", states);
 }
@@ -202,7 +197,7 @@ Status summaries_write(const Summaries *all, const char *path, json_t **json) {
     if (!file) return status_from_errno("cannot make their file");
     json_t *items = json_array();
     for (const Summary *s = all->items; s < all->items + all->count; s++) {
-        items = append(
+        items = json_with(
             items, json_pack("[oo]", members_to_json(summary_members, s), text_to_json(s->tag)));
         fwrite(s->bytes, 1, (size_t)s->size, file);
     }

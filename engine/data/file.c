@@ -4,7 +4,6 @@
 #include <endian.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <jansson.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,6 +13,7 @@
 #include <unistd.h>
 
 #include "common/checked.h"
+#include "common/json.h"
 #include "engine/data/strings.h"
 
 #if BYTE_ORDER != LITTLE_ENDIAN
@@ -150,21 +150,15 @@ Status elements_check(DType dtype, const void *bytes, int64_t count) {
 
 /* Writing. jansson's functions take NULL for a part that could not be made, and then fail too. */
 
-static json_t *appended(json_t *array, json_t *item) {
-    if (json_array_append_new(array, item) == 0) return array;
-    json_decref(array);
-    return NULL;
-}
-
 static json_t *columns_to_json(Columns columns) {
     json_t *list = json_array();
     for (int i = 0; i < columns.count; i++) {
         const HostTensor *tensor = &columns.tensors[i];
         json_t *shape = json_array();
         for (int k = 0; k < tensor->shape.rank; k++)
-            shape = appended(shape, json_integer(tensor->shape.dims[k]));
-        list = appended(list, json_pack("{ss ss so}", "name", tensor->name, "dtype",
-                                        dtype_name(tensor->dtype), "shape", shape));
+            shape = json_with(shape, json_integer(tensor->shape.dims[k]));
+        list = json_with(list, json_pack("{ss ss so}", "name", tensor->name, "dtype",
+                                         dtype_name(tensor->dtype), "shape", shape));
     }
     return list;
 }
@@ -173,7 +167,7 @@ static json_t *with_origin(json_t *description, const DatasetOrigin *origin) {
     if (!origin) return description;
     json_t *skipped = json_array();
     for (const Skipped *s = origin->skipped; s < origin->skipped + origin->skipped_count; s++)
-        skipped = appended(skipped, json_pack("[ss]", s->name, s->reason));
+        skipped = json_with(skipped, json_pack("[ss]", s->name, s->reason));
     json_t *more = json_pack("{so so sI sI}", "options", read_options_to_json(&origin->options),
                              "skipped", skipped, "skipped_total", (json_int_t)origin->skipped_total,
                              "path_bytes", (json_int_t)origin->path_bytes);

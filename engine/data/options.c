@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/checked.h"
+#include "common/json.h"
 
 typedef enum { FIELD_NAMES, FIELD_TEXT, FIELD_SIZE, FIELD_SWITCH } FieldType;
 
@@ -145,13 +146,7 @@ static json_t *field_to_json(const ReadOptions *options, const Field *field) {
     if (field->type == FIELD_SIZE) return json_integer(VALUE(int64_t, options, field));
     if (field->type == FIELD_SWITCH) return json_true();
     const Names names = VALUE(Names, options, field);
-    json_t *list = json_array();
-    for (int i = 0; i < names.count; i++) {
-        if (json_array_append_new(list, json_string(names.items[i])) == 0) continue;
-        json_decref(list);
-        return NULL;
-    }
-    return list;
+    return json_string_array(names.items, names.count);
 }
 
 json_t *read_options_to_json(const ReadOptions *options) {

@@ -2,16 +2,13 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/json.h"
 #include "engine/keras/network.h"
 
 json_t *shape_to_json(Shape shape) {
     json_t *list = json_array();
-    for (int i = 0; list && i < shape.rank; i++) {
-        json_t *size = shape.dims[i] < 0 ? json_null() : json_integer(shape.dims[i]);
-        if (json_array_append_new(list, size) == 0) continue;
-        json_decref(list);
-        return NULL;
-    }
+    for (int i = 0; list && i < shape.rank; i++)
+        list = json_with(list, shape.dims[i] < 0 ? json_null() : json_integer(shape.dims[i]));
     return list;
 }
 
@@ -121,11 +118,9 @@ static json_t *call_from(json_t *given) {
         input = tensor_from(json_array_get(given, 0));
     } else if (!input && json_array_size(given) > 1) {
         input = json_array();
-        for (size_t i = 0; i < json_array_size(given); i++) {
-            if (json_array_append_new(input, tensor_from(json_array_get(given, i))) == 0) continue;
-            json_decref(input);
-            return NULL;
-        }
+        for (size_t i = 0; input && i < json_array_size(given); i++)
+            input = json_with(input, tensor_from(json_array_get(given, i)));
+        if (!input) return NULL;
     }
     return json_pack("{s[o] s{}}", "args", input, "kwargs");
 }

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/json.h"
 #include "engine/data/file.h"
 #include "engine/text/survey.h"
 
@@ -110,12 +111,8 @@ static json_t *moments_to_json(const Moments **next, Shape shape, int axis, bool
         return json_real((float)fmin(variance ? m->squares / m->count : m->mean, FLT_MAX));
     }
     json_t *list = json_array();
-    for (int64_t i = 0; i < shape.dims[axis]; i++) {
-        if (json_array_append_new(list, moments_to_json(next, shape, axis + 1, variance)) == 0)
-            continue;
-        json_decref(list);
-        return NULL;
-    }
+    for (int64_t i = 0; list && i < shape.dims[axis]; i++)
+        list = json_with(list, moments_to_json(next, shape, axis + 1, variance));
     return list;
 }
 

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "common/checked.h"
+#include "common/json.h"
 
 typedef enum { COUNT, FLAG, FRACTION, SEED, USE, NUMBERS, TEXTS, YIELD } FieldType;
 
@@ -67,11 +68,8 @@ static bool yield_from_json(const json_t *json, YieldEvery *every) {
 
 static json_t *numbers_to_json(const Numbers *numbers) {
     json_t *list = json_array();
-    for (int i = 0; i < numbers->count; i++) {
-        if (json_array_append_new(list, json_real(numbers->items[i])) == 0) continue;
-        json_decref(list);
-        return NULL;
-    }
+    for (int i = 0; list && i < numbers->count; i++)
+        list = json_with(list, json_real(numbers->items[i]));
     return list;
 }
 
@@ -84,13 +82,7 @@ static bool numbers_from_json(const json_t *list, Arena *arena, Numbers *numbers
 }
 
 static json_t *texts_to_json(const Texts *texts) {
-    json_t *list = json_array();
-    for (int i = 0; i < texts->count; i++) {
-        if (json_array_append_new(list, json_string(texts->items[i])) == 0) continue;
-        json_decref(list);
-        return NULL;
-    }
-    return list;
+    return json_string_array(texts->items, texts->count);
 }
 
 static bool texts_from_json(const json_t *list, Arena *arena, Texts *texts) {

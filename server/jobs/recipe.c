@@ -2,23 +2,15 @@
 
 #include <stdlib.h>
 
-static json_t *texts_to_json(const char *const *texts, int count) {
-    json_t *list = json_array();
-    for (int i = 0; list && i < count; i++) {
-        if (json_array_append_new(list, json_string(texts[i])) == 0) continue;
-        json_decref(list);
-        list = NULL;
-    }
-    return list;
-}
+#include "common/json.h"
 
 Status recipe_to_json(const Recipe *recipe, Arena *arena, const char **text) {
     const CompileOptions *compile = &recipe->compile;
-    json_t *metrics = texts_to_json(compile->metrics, compile->metric_count);
-    json_t *undecayed = texts_to_json(compile->undecayed, compile->undecayed_count);
+    json_t *metrics = json_string_array(compile->metrics, compile->metric_count);
+    json_t *undecayed = json_string_array(compile->undecayed, compile->undecayed_count);
     const AugmentOptions *augment = &compile->augment;
     json_t *augmenting =
-        json_pack("{so sb}", "layers", texts_to_json(augment->layers, augment->count),
+        json_pack("{so sb}", "layers", json_string_array(augment->layers, augment->count),
                   "compose_geometry", augment->compose_geometry);
     json_t *json = json_pack(
         "{so s{ss* ss* so sb so so} ss ss ss*}", "options", job_options_to_json(&recipe->options),
