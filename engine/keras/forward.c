@@ -81,6 +81,7 @@ static Tensor suit_port(Lowering *lowering, const char *layer, const Port *port,
         x = (Tensor){.value = graph_reshape(lowering->g, x.value, shape), .mask = x.mask};
     if (value_dtype(x.value) != port->dtype && port->dtype != DTYPE_STRING)
         x = (Tensor){.value = graph_cast(lowering->g, x.value, port->dtype), .mask = x.mask};
+    x.declared = port->declared;
     return x;
 }
 

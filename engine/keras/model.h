@@ -71,8 +71,9 @@ typedef struct {
 /* A model's input or output. */
 typedef struct {
     const char *name;
-    DType dtype; /* F32 or I32, or for an input STRING */
-    Shape shape; /* batch axis included, and -1 where any size will do */
+    DType dtype;    /* F32 or I32, or for an input STRING */
+    Shape shape;    /* batch axis included, and -1 where any size will do */
+    DType declared; /* of an input, whatever its width */
 } Port;
 
 typedef struct {

@@ -290,8 +290,8 @@ static void read_input_layer(Config *c, Layer *layer) {
     shape.dims[0] = -1; /* Keras's fit holds nobody to a declared batch size */
     if (c->problems->total > before) shape = SCALAR;
     layer->is_input = true;
-    if (dtype != DTYPE_STRING) dtype = dtype_is_float(dtype) ? DTYPE_F32 : DTYPE_I32;
-    layer->port = (Port){layer->name, dtype, shape};
+    layer->port = (Port){layer->name, dtype, shape, dtype};
+    if (dtype != DTYPE_STRING) layer->port.dtype = dtype_is_float(dtype) ? DTYPE_F32 : DTYPE_I32;
 }
 
 static Layer *read_layer(Reader *r, json_t *json, bool trainable);

@@ -98,6 +98,8 @@ void layer_lower(Call *c, const LayerClass *layer_class) {
     Value *y = layer_class->lower(c);
     graph_allow_bfloat16(c->g, false);
     *c->outputs = (Tensor){.value = c->blind ? NULL : y, .mask = c->mask};
+    if (layer_class->flags & LAYER_KEEPS_TYPE && c->input_count == 1)
+        c->outputs->declared = c->inputs->declared;
     if (y == c->activated.value)
         c->outputs->logits = c->activated.logits;
     else if (c->input_count == 1 && y == c->inputs->value)

@@ -25,7 +25,8 @@ typedef struct {
     Value *value;
     Value *mask; /* 0 or 1 over the value's first axes, or NULL */
     Logits logits;
-    bool rowless; /* it has no batch axis, and is the same for every batch */
+    bool rowless;   /* it has no batch axis, and is the same for every batch */
+    DType declared; /* a model input's type, as far as LAYER_KEEPS_TYPE carries it; or else F32 */
 } Tensor;
 
 typedef struct {
@@ -138,6 +139,7 @@ enum {
     LAYER_READS_DTYPE = 8,           /* its `dtype` is that of its result, and no policy */
     LAYER_REGULARIZES_ACTIVITY = 16, /* it calls `layer_regularize_activity` itself */
     LAYER_STRIPS_MASKS = 32,         /* later layers find no mask on its inputs, as in Keras */
+    LAYER_KEEPS_TYPE = 64,           /* in Keras it gives integers for integers, though not here */
     LAYER_LOOKS_UP = 1024,           /* the host has read its config, and runs its first part */
 };
 

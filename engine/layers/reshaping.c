@@ -177,16 +177,16 @@ static Value *up_sampling(Call *c) {
 }
 
 static const LayerClass classes[] = {
-    {"Identity", identity, LAYER_KEEPS_MASK, 0},
+    {"Identity", identity, LAYER_KEEPS_MASK | LAYER_KEEPS_TYPE, 0},
     {"Flatten", flatten, 0, 0},
-    {"Reshape", reshape, 0, 0},
-    {"Permute", permute, 0, 0},
+    {"Reshape", reshape, LAYER_KEEPS_TYPE, 0},
+    {"Permute", permute, LAYER_KEEPS_TYPE, 0},
     {"RepeatVector", repeat_vector, 0, 0},
     {"ZeroPadding1D", zero_padding, 0, 1},
-    {"ZeroPadding2D", zero_padding, 0, 2},
+    {"ZeroPadding2D", zero_padding, LAYER_KEEPS_TYPE, 2},
     {"ZeroPadding3D", zero_padding, 0, 3},
     {"Cropping1D", cropping, 0, 1},
-    {"Cropping2D", cropping, 0, 2},
+    {"Cropping2D", cropping, LAYER_KEEPS_TYPE, 2},
     {"Cropping3D", cropping, 0, 3},
     {"UpSampling1D", up_sampling, 0, 1},
     {"UpSampling2D", up_sampling, 0, 2},

@@ -445,7 +445,8 @@ static Status describe_outputs(Model *model, const Tensor *outputs, Ports *descr
     for (int i = 0; ports && i < network->output_count; i++) {
         const Value *value = outputs[i].value;
         if (!value) return OK;
-        ports[i] = (Port){network->output_ports[i].name, value_dtype(value), value_shape(value)};
+        ports[i] =
+            (Port){network->output_ports[i].name, value_dtype(value), .shape = value_shape(value)};
         if (ports[i].shape.dims[0] == PROBE_ROWS) ports[i].shape.dims[0] = -1;
     }
     *described = (Ports){ports, network->output_count};

@@ -1,5 +1,7 @@
 """Keras's image layers. Their draws are pinned here, and test_image_draws.py sets them free."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -93,6 +95,31 @@ def test_crops(client):
 def test_resizing(client, method):
     assert_same_images(client, L.Resizing(20, 5, method), BYTES)
     assert_same_images(client, L.Resizing(4, 17, method, antialias=True), FLOATS)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int32"])
+def test_resizing_rounds_and_clips_to_the_type_of_the_input(client, dtype):
+    """Halving and doubling are exact, so they show which way ties go. Bicubic overshoots."""
+    x = np.random.default_rng(0).choice([0, 1, 2, 127, 128, 255], (3, 8, 12, 3)).astype(dtype)
+    branches = [
+        [L.Resizing(4, 6)],
+        [L.Resizing(16, 24), L.Resizing(8, 12)],
+        [L.ZeroPadding2D(2), L.Cropping2D(1), L.Permute((2, 1, 3)), L.Resizing(7, 5)],
+        [L.Resizing(5, 7, "nearest")],
+        [L.Rescaling(1.0), L.Resizing(4, 6)],
+        [L.Resizing(11, 17, "bicubic")],
+    ]
+    inputs = keras.Input(x.shape[1:], dtype=dtype)
+    outputs = [functools.reduce(lambda y, layer: layer(y), each, inputs) for each in branches]
+    model = keras.Model(inputs, outputs)
+    *exact, bicubic = model.predict_on_batch(x)
+    # Where the float32 result is within its rounding of a tie, either neighbour is right.
+    near_tie = np.abs(in_keras(branches[-1], x) % 1 - 0.5) < 1e-3
+    for each in client, *parity.OTHER_CLIENTS.values():
+        *ours, our_bicubic = each.predict(model, x, verbose=0)
+        for found, expected in zip(ours, exact, strict=True):
+            np.testing.assert_array_equal(found, expected)
+        assert (np.abs(our_bicubic - bicubic) <= near_tie).all()
 
 
 @pytest.mark.full

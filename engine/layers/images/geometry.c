@@ -230,6 +230,15 @@ static Value *pad_to_proportion(const Images *im, Size to, double fill) {
     return graph_shift(g, graph_pad(g, graph_shift(g, im->x, -fill), margins, margins), fill);
 }
 
+/* Keras rounds what it has resized to the images' own type, if that is an integer. */
+static Value *saturate(Graph *g, Value *x, DType dtype) {
+    const bool is_signed =
+        dtype == DTYPE_I8 || dtype == DTYPE_I16 || dtype == DTYPE_I32 || dtype == DTYPE_I64;
+    if (dtype_is_float(dtype) || dtype == DTYPE_BOOL || dtype == DTYPE_STRING) return x;
+    const double end = ldexp(1, 8 * dtype_size(dtype) - is_signed);
+    return images_clip(g, graph_map1(g, FN_ROUND, x), (Interval){is_signed ? -end : 0, end - 1});
+}
+
 static Value *resizing(Call *c) {
     const Images im = images_open(c);
     const Size to = read_size(c);
@@ -244,8 +253,8 @@ static Value *resizing(Call *c) {
     Value *x = crops  ? crop_middle(&im, largest_part(&im, to))
                : pads ? pad_to_proportion(&im, to, fill)
                       : im.x;
-    return images_close(&im,
-                        resize(&im, x, to, method, config_bool(c->config, "antialias", false)));
+    x = resize(&im, x, to, method, config_bool(c->config, "antialias", false));
+    return images_close(&im, x ? saturate(im.g, x, c->inputs->declared) : NULL);
 }
 
 static Value *crop_or_enlarge(const Images *im, Size to) {
@@ -282,7 +291,7 @@ static const LayerClass classes[] = {
     {"RandomFlip", random_flip, 0, RANDOM},   {"RandomRotation", random_rotation, 0, RANDOM},
     {"RandomZoom", random_zoom, 0, RANDOM},   {"RandomTranslation", random_translation, 0, RANDOM},
     {"RandomShear", random_shear, 0, RANDOM}, {"RandomCrop", random_crop, 0, HAS_SEED},
-    {"CenterCrop", center_crop, 0, 0},        {"Resizing", resizing, 0, 0},
+    {"CenterCrop", center_crop, 0, 0},        {"Resizing", resizing, LAYER_KEEPS_TYPE, 0},
 };
 
 const LayerFamily geometry_layers = LAYER_FAMILY("Image geometry", classes);
