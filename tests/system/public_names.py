@@ -60,8 +60,8 @@ def c_names(scratch):
     constants = re.findall(r"(FITD_\w+)(?: = | \(?-?\d)", header)
     prints = [f'printf("c {name} = %d\\n", (int){name});' for name in constants]
     for body, struct in re.findall(r"typedef struct \{(.*?)\} (\w+);", header, re.DOTALL):
-        body = re.sub(r"\(\*(\w+)\)\(.*?\)", r"\1", body)
-        for field in re.findall(r"(\w+)(?:\[\w+\])?[,;]", body):
+        plain = re.sub(r"\(\*(\w+)\)\(.*?\)", r"\1", body)
+        for field in re.findall(r"(\w+)(?:\[\w+\])?[,;]", plain):
             place = f"sizeof((({struct} *)0)->{field}), offsetof({struct}, {field})"
             prints.append(f'printf("c {struct}.{field}: %zu bytes at %zu\\n", {place});')
     # Programs step through arrays of these.

@@ -53,7 +53,7 @@ def unsupported(what: str) -> Error:
     return Error(grpc.StatusCode.UNIMPLEMENTED, f"{what} is not supported")
 
 
-def enum_name(name_of: Callable[[int], str], number: int, prefix: str) -> str:
+def enum_name(name_of: Callable[[_T], str], number: _T, prefix: str) -> str:
     """Like "running" for JOB_STATE_RUNNING, and "unknown" for what a later server has added."""
     try:
         return name_of(number).removeprefix(prefix).lower()
