@@ -109,11 +109,12 @@ def prepare(
     def start(name: str) -> Contender | None:
         contender = cleanup.enter_context(Contender(name, workload))
         try:
-            contender.ask("warm_up", seconds=limit)
+            if contender.ask("warm_up", seconds=limit) is not None:
+                return contender
+            note(f"{name}: left out, since it cannot run this model")
         except TimeoutError:
             note(f"{name}: LEFT OUT, still compiling after {limit} s")
-            return None
-        return contender
+        return None
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         return list(filter(None, threads.map(start, names)))
@@ -168,14 +169,13 @@ def fastest_peers(
     """Those settings, or their variants, that are not far behind: warm, and the quickest first."""
     memory = REMEMBERED / f"{workload}.json"
     known: dict[str, float] = json.loads(memory.read_text()) if memory.exists() else {}
-    if narrowed := given.close_peers and set(names) <= set(known):
-        best = min(known[name] for name in names)
-        names = [name for name in names if known[name] < HOPELESS * best]
+    if given.close_peers:
+        best = min(known.get(name, math.inf) for name in names)
+        names = [name for name in names if known.get(name, 0) < HOPELESS * best]
     note(f"Trying the peers' settings on {workload}")
     finished, times = _search(names, workload, cleanup, given.compile_limit)
-    if not narrowed:
-        REMEMBERED.mkdir(exist_ok=True)
-        memory.write_text(json.dumps(known | times, indent=1))
+    REMEMBERED.mkdir(exist_ok=True)
+    memory.write_text(json.dumps(known | times, indent=1))
     peers = sorted(leaders(finished), key=lambda each: min(each.step_ms))
     for peer in peers:
         peer.step_ms.clear()

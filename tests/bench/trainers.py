@@ -72,8 +72,21 @@ class Keras(Trainer):
     def __init__(self, workload: str, **options: Any) -> None:
         super().__init__(workload)
         self.model = self.work.model(**options)
+        if options.get("jit_compile") and os.environ["KERAS_BACKEND"] == "jax":
+            # Some image layers turn XLA off on every back end, though only TensorFlow needs that.
+            for layer in self.model.layers:
+                layer.supports_jit = True
+            self.model.jit_compile = True
+        self.refused = options.get("jit_compile") and not self.model.jit_compile
         shapes = [w.shape for w in self.model.weights if w.ndim > 1 and w.name != "bias"]
         self.matrices = sum(map(math.prod, shapes))
+
+    def warm_up(self) -> None:
+        """Answers with nothing if Keras refuses the setting for this model."""
+        if self.refused:
+            answer(None)
+        else:
+            super().warm_up()
 
     def _fit(self, x: Any, y: Any, epochs: int = 1, **options: Any) -> Any:
         return self.model.fit(x, y, self.work.batch_size, epochs, verbose=0, **options)
@@ -219,12 +232,22 @@ SETTINGS = {
 }
 
 
+@dataclass
+class Hidden:
+    """Keras loads a back end that it does not use if it finds one, which costs time and memory."""
+
+    modules: set[str]
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> None:
+        if name in self.modules:
+            raise ModuleNotFoundError(name, name=name)
+
+
 def main(name: str, workload: str) -> None:
     setting, sys.stdout = SETTINGS[name], sys.stderr
-    os.environ["KERAS_BACKEND"] = setting.backend
-    # Keras also loads the other back end if it finds it, which costs time and memory.
-    for other in {"jax", "tensorflow"} - {setting.backend}:
-        sys.modules[other] = None  # type: ignore[assignment]
+    if setting.backend:
+        os.environ["KERAS_BACKEND"] = setting.backend
+        sys.meta_path.insert(0, Hidden({"jax", "tensorflow"} - {setting.backend}))
     trainer = setting.trainer(workload, **setting.options)
     with trainer.cleanup:
         answer(trainer.matrices)
