@@ -280,6 +280,24 @@ void model_drop_weights(Model *model) {
     model->file = NULL;
 }
 
+/* From 3.16 on, Keras builds a Sequential model that it loads only by its `build_config`.
+ * Recursion is as deep as models are nested, which reading them has limited. */
+static Status add_build_configs(json_t *entry) {
+    Status status = OK;
+    const json_t *config = json_object_get(entry, "config");
+    const json_t *layers = json_object_get(config, "layers"), *first = json_array_get(layers, 0);
+    json_t *wrapped = json_object_get(config, "layer");
+    json_t *shape = json_object_get(json_object_get(first, "config"), "batch_shape");
+    if (shape && json_has_class(entry, "Sequential") &&
+        json_object_set_new(entry, "build_config", json_pack("{sO}", "input_shape", shape)) != 0)
+        TRY(status_out_of_memory());
+    if (wrapped) TRY(add_build_configs(wrapped));
+    for (size_t i = 0; i < json_array_size(layers); i++)
+        TRY(add_build_configs(json_array_get(layers, i)));
+done:
+    return status;
+}
+
 /* The model's JSON is complete by now, but for an input that only the data could tell. */
 static Status export_config(const Model *model, Archive *archive) {
     Status status = OK;
@@ -293,6 +311,7 @@ static Status export_config(const Model *model, Archive *archive) {
                                               dtype_name(dtype == DTYPE_I32 ? DTYPE_I64 : dtype));
         if (json_array_insert_new(layers, 0, input) != 0) TRY(status_out_of_memory());
     }
+    TRY(add_build_configs(json));
     TRY(allocated(text = json_dumps(json, 0)));
     TRY(allocated(archive->config =
                       replace_word(&archive->arena, text, json_infinity, python_infinity)));

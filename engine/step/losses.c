@@ -307,15 +307,19 @@ static Terms sparse_categorical_crossentropy(Score *s) {
         hot = graph_multiply(g, hot, terms.mask);
     }
     check_labels(s, labels, shape.dims[axis], terms.mask);
-    Value *costs = negate(g, logs);
+    Value *costs = negate(g, logs), *shares = hot;
     if (s->lowering->mix_count) {
         if (terms.mask) config_problem(s->config, "ignore_class", "cannot go with MixUp or CutMix");
-        hot = augment_mix(s->lowering, hot);
-        costs = graph_multiply(g, costs, hot);
+        shares = augment_mix(s->lowering, hot);
     }
-    terms.values = graph_map3(g, FN_WHERE, hot, costs, graph_scalar(g, 0));
-    if (logits) { /* a one-hot sums to 1, which spares the softmax's gradient its reduction */
-        Value *slope = graph_subtract(g, graph_map1(g, FN_EXP, logs), hot);
+    shares = smooth(s, shares, shape.dims[axis]);
+    if (shares != hot) {
+        if (terms.mask) shares = graph_multiply(g, shares, terms.mask);
+        costs = graph_multiply(g, costs, shares);
+    }
+    terms.values = graph_map3(g, FN_WHERE, shares, costs, graph_scalar(g, 0));
+    if (logits) { /* the shares sum to 1, which spares the softmax's gradient its reduction */
+        Value *slope = graph_subtract(g, graph_map1(g, FN_EXP, logs), shares);
         terms.surrogate = graph_multiply(g, logits, graph_stop_gradient(g, slope));
     }
     return terms;

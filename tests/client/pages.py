@@ -1,4 +1,4 @@
-"""Runs the examples of a how-to page, as a reader would in a checkout."""
+"""Runs the examples of a page, as a reader would in a checkout."""
 
 import os
 import re
@@ -9,7 +9,10 @@ from harness import BIN, ROOT
 
 
 def run_page(name, directory, address, replace=("", "")):
-    """Each Python or shell block is a program of its own. Gives all that they printed."""
+    """Each Python or shell block is a program of its own. Gives all that they printed.
+
+    A `console` block is not run: it installs or starts what the test already has.
+    """
     page = (ROOT / "docs/how-to" / name).read_text().replace(*replace)
     blocks = re.findall(r"^```(python|sh)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     assert blocks
@@ -19,7 +22,7 @@ def run_page(name, directory, address, replace=("", "")):
         "FITD_SERVER": address,
         "FITD_DEVICE": "cpu",
         "PATH": f"{BIN}:{os.environ['PATH']}",
-        "PYTHONPATH": str(ROOT / "clients/python"),
+        "PYTHONPATH": f"{ROOT / 'clients/python'}:{os.environ.get('PYTHONPATH', '')}",
     }
     programs = {"python": [sys.executable, "-c"], "sh": ["bash", "-ec"]}
     return "".join(

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from keras import layers as L
 from keras import ops
+from keras.src.backend.common.masking import set_keras_mask
 
 import fitd
 from custom_models import Chain, Custom
@@ -46,7 +47,7 @@ def remembers_its_weight(self, x, training):
 def hides_a_mask(self, x, training):
     y = x * 2
     if not is_traced(x):
-        keras.src.backend.set_keras_mask(y, ops.all(x != 0, axis=-1))
+        set_keras_mask(y, ops.all(x != 0, axis=-1))
     return y
 
 

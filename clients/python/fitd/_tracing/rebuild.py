@@ -22,7 +22,7 @@ from unittest.mock import patch
 import keras
 import numpy as np
 from keras import ops
-from keras.src.backend import get_keras_mask
+from keras.src.backend.common.masking import get_keras_mask
 
 from fitd._keras import Refusal
 from fitd._tracing.tape import Step, Tape, depends_on_mode, is_array, symbols

@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import keras
 import numpy as np
-from keras.src.backend import get_keras_mask
+from keras.src.backend.common.masking import get_keras_mask
 
 from fitd._keras import Refusal, has_code, is_builtin
 
