@@ -1,4 +1,4 @@
-"""The how-to pages work as they are written. test_package.py has the one on deploying."""
+"""The README and the how-to pages work as written. test_package.py has the one on deploying."""
 
 import re
 
@@ -7,6 +7,11 @@ import pytest
 from PIL import Image
 
 from pages import run_page
+
+
+def test_readme(server, tmp_path):
+    output = run_page("../../README.md", tmp_path, server.address)
+    assert re.search(r"Epoch 1/1.*Epoch 2/2.*\[9 2 1 1 \d\]", output, re.DOTALL)
 
 
 def test_first_fit(tmp_path):
