@@ -226,8 +226,7 @@ typedef struct {
     /* Lets a product or a convolution round its two factors to bfloat16, where that is faster. Sums
      * and operands stay F32. */
     bool bfloat16;
-    /* Input 1 is the same at every step, and no gradient passes through the op. So exact zeros and
-     * ties in its result decide nothing, and a convolution may take a method that blurs them. */
+    /* Input 1 is the same at every step, so `pack` runs rarely and may take long. */
     bool settled;
 } OpSpec;
 

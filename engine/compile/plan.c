@@ -51,17 +51,16 @@ static int space_of(const Value *storage) {
     }
 }
 
-static bool has_fixed_filter(const Task *task, OpKind op) {
-    return task->op == op && task->node->varies && !task->node->inputs[1]->node->varies;
+static bool has_settled_weights(const Task *task) {
+    const Node *node = task->node;
+    return node->kind == NODE_OP && node->input_count > 1 && node->varies &&
+           !node->inputs[1]->node->varies;
 }
 
 static Status prepare_kernels(Planner *p, Stream *stream) {
     Status status = OK;
     Plan *plan = p->plan;
     TRY(allocated(plan->kernels = ARENA_NEW(&plan->arena, Kernel, p->task_count)));
-    bool trains_through = false; /* whether a gradient passes through any frozen convolution */
-    for (int t = 0; t < p->task_count; t++)
-        trains_through |= has_fixed_filter(&p->tasks[t], OP_CONV_GRAD_INPUT);
     for (const Task *task = p->tasks; task < p->tasks + p->task_count; task++) {
         int count = task->input_count + task->output_count;
         Layout *layouts = ARENA_NEW(&plan->arena, Layout, count);
@@ -77,7 +76,7 @@ static Status prepare_kernels(Planner *p, Stream *stream) {
                        layouts,
                        layouts + task->input_count,
                        task->node->bfloat16,
-                       has_fixed_filter(task, OP_CONV) && !trains_through};
+                       has_settled_weights(task)};
         status = kernel_create(stream, &spec, &plan->kernels[plan->kernel_count++]);
         if (status && *task->node->scope) status = status_context(status, "%s", task->node->scope);
         TRY(status);
@@ -97,7 +96,7 @@ static Status order_launches(Planner *p) {
         for (int t = 0; t < p->task_count; t++) {
             const Node *node = p->tasks[t].node;
             bool packs = plan->kernels[t].packed_bytes > 0;
-            bool packs_early = packs && node->varies && !node->inputs[1]->node->varies;
+            bool packs_early = packs && plan->kernels[t].spec.settled;
             if (part == SETUP_PACKS ? !packs_early : node->varies != (part == STEP)) continue;
             plan->launches[plan->launch_count++] = (Launch){
                 .kernel = &plan->kernels[t],

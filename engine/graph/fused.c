@@ -222,11 +222,33 @@ static Value *convolve(Graph *g, OpKind op, Value *x, Value *filter, const Windo
                          result);
 }
 
+/* What `x` is made from, if that has a narrow margin of zeros, which the window then takes over. */
+static Value *absorb_padding(Value *x, Window *window) {
+    const Node *node = x->node;
+    if (node->kind != NODE_COMPOSE || node->input_count != 2) return x;
+    const Region *region = (const Region *)node->attributes + 1;
+    Value *ground = node->inputs[0], *inner = node->inputs[1]->node->inputs[0];
+    const Shape outside = value_shape(x), inside = value_shape(inner);
+    if (!shape_equal(value_shape(ground), outside)) return x; /* two parts that are joined */
+    Window wider = *window;
+    for (int axis = 0, i = -1; axis < outside.rank; axis++, i++) {
+        const int64_t margin = outside.dims[axis] - inside.dims[axis];
+        const bool spatial = i >= 0 && i < window->rank;
+        if (region->step[axis] != 1 || margin >= (spatial ? window->size[i] : 1)) return x;
+        if (!spatial) continue;
+        wider.pad_before[i] += (int32_t)region->start[axis];
+        wider.pad_after[i] += (int32_t)(margin - region->start[axis]);
+    }
+    *window = wider;
+    return inner;
+}
+
 Value *graph_conv(Graph *g, Value *x, Value *filter, Window window, int groups) {
     Shape y;
     if (!x || !filter || !conv_shape(g, value_shape(x), value_shape(filter), &window, groups, &y))
         return NULL;
     if (is_pointwise(&window, groups)) return graph_matmul(g, x, as_rows(g, filter));
+    x = absorb_padding(x, &window);
     return convolve(g, OP_CONV, x, filter, &window, groups, y);
 }
 

@@ -273,6 +273,14 @@ static void add_convolutions(CaseList *list) {
         {DIMS(1, 37, 30, 13), 19, .size = {3, 3}, .before = {1, 1}, .after = {1, 1}},
         {DIMS(17, 7, 8, 70), 12, .size = {3, 3}, .before = {1, 0}, .after = {0, 2}},
         {DIMS(7, 3, 9, 12), 67, .size = {3, 3}, .before = {7, 3}, .after = {7, 1}},
+        /* Strides, with channels enough for the direct gradients. */
+        {DIMS(3, 21, 40, 16), 32, .size = {3, 3}, .stride = {2, 2}, .before = {1, 1},
+         .after = {1, 1}},
+        {DIMS(2, 10, 9, 67), 80, .size = {1, 1}, .stride = {2, 3}},
+        {DIMS(2, 14, 9, 9), 16, .size = {5, 2}, .stride = {3, 3}, .dilation = {1, 2},
+         .before = {6, 4}, .after = {7, 0}},
+        {DIMS(1, 70, 5, 8), 16, .size = {4, 3}, .stride = {1, 2}, .before = {1, 3},
+         .after = {2, 2}},
         /* Depthwise, the last with a multiplier. */
         {DIMS(2, 14, 15, 48), 48, 48, .size = {3, 3}, .before = {1, 1}, .after = {1, 1}},
         {DIMS(1, 16, 18, 80), 80, 80, .size = {3, 3}, .stride = {2, 2}, .after = {1, 1}},

@@ -8,8 +8,10 @@
 
 #ifdef __CUDACC__
 #define MATH_INLINE static __host__ __device__ __forceinline__
+#define MATH_UNROLL
 #else
 #define MATH_INLINE static inline __attribute__((always_inline))
+#define MATH_UNROLL _Pragma("GCC unroll 16") /* lets a loop around the next one vectorize */
 #endif
 
 /* One element in a program's register. Who reads it knows which member it is. */

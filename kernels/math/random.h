@@ -28,24 +28,29 @@ MATH_INLINE float random_uniform(uint32_t index, uint32_t key) {
     return ((float)(int32_t)(random_bits(index, key) >> 9) + 0.5f) * (1.0f / 8388608.0f);
 }
 
-/* Where a random permutation of 0..count-1 sends `index`, which is below `count`. A Feistel network
- * permutes the next power of four, and is repeated until the result is in range, so shuffling needs
- * no table however many rows there are. */
-MATH_INLINE uint32_t random_permute(uint32_t index, uint32_t count, uint32_t key) {
-    int half = 2; /* a narrower network reaches too few permutations */
-    while (half < 16 && count > 1U << 2 * half) half++;
+/* One pass of a Feistel network, which permutes the first power of four that reaches `count`. */
+MATH_INLINE uint32_t random_scramble(uint32_t index, uint32_t count, uint32_t key) {
+    uint32_t half = 2; /* a narrower network reaches too few permutations */
+    MATH_UNROLL
+    for (int bits = 4; bits < 32; bits += 2) half += count > 1U << bits;
     const uint32_t mask = (1U << half) - 1;
+    uint32_t left = index >> half, right = index & mask;
+    MATH_UNROLL
+    for (uint32_t round = 0; round < 8; round++) {
+        /* Adding, where the textbook has xor, lets the permutation be odd too. */
+        const uint32_t mixed = (left + random_bits(right | round << 16, key)) & mask;
+        left = right;
+        right = mixed;
+    }
+    return left << half | right;
+}
+
+/* Where a random permutation of 0..count-1 sends `index`, which is below `count`. It is scrambled
+ * until it is in range again, so shuffling needs no table however many rows there are. */
+MATH_INLINE uint32_t random_permute(uint32_t index, uint32_t count, uint32_t key) {
     if (index >= count) return index;
-    do {
-        uint32_t left = index >> half, right = index & mask;
-        for (uint32_t round = 0; round < 8; round++) {
-            /* Adding, where the textbook has xor, lets the permutation be odd too. */
-            uint32_t mixed = (left + random_bits(right | round << 16, key)) & mask;
-            left = right;
-            right = mixed;
-        }
-        index = left << half | right;
-    } while (index >= count);
+    do index = random_scramble(index, count, key);
+    while (index >= count);
     return index;
 }
 

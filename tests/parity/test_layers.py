@@ -9,6 +9,7 @@ from keras import layers as L
 from parity import (
     assert_close,
     assert_parity,
+    assert_same_steps,
     fit_on_server,
     layer,
     normal,
@@ -195,6 +196,11 @@ CASES = {
         L.Reshape((-1, 2, 3)),
         L.ZeroPadding2D(),
         L.ZeroPadding2D((1, 2)),
+        [L.ZeroPadding2D(((0, 1), (2, 0))), L.Conv2D(2, 3, strides=2)],
+        [L.ZeroPadding2D(), L.DepthwiseConv2D(3, padding="same")],
+        [L.ZeroPadding2D((2, 0)), L.Conv2D(2, 2)],
+        [L.ZeroPadding2D(((0, 1), (1, 0)), **FIRST), L.Conv2D(2, 2)],
+        [L.Reshape((8, 3)), L.ZeroPadding1D((1, 0)), L.Conv1D(2, 3, padding="causal")],
         L.ZeroPadding2D(((0, 1), (2, 0)), **FIRST),
         [L.Reshape((8, 3)), L.ZeroPadding1D((1, 2))],
         L.Rescaling(0.5, offset=-1),
@@ -291,3 +297,15 @@ def test_only_an_initializer_with_a_seed_ignores_that_of_the_job(client):
     one, two = (first_weights(client, layers, (4,), seed) for seed in (1, 2))
     np.testing.assert_array_equal(one[0], two[0])
     assert not np.array_equal(one[1], two[1])
+
+
+def test_blank_backgrounds_pass_the_gradients_that_they_do_in_keras(client):
+    """Large enough for Winograd's method. The first step has exact zeros, and the second ties."""
+    keras.utils.set_random_seed(0)
+    stack = [L.Conv2D(20, 3, activation="relu"), L.Conv2D(16, 3, padding="same", activation="relu")]
+    stack += [L.MaxPooling2D(), L.Flatten(), L.Dense(3)]
+    model = keras.Sequential([keras.Input((18, 18, 1)), *stack])
+    x = np.zeros((16, 18, 18, 1), "float32")
+    for i, image in enumerate(x):
+        image[i % 12 : i % 12 + 5, 13 - i % 9 : 17 - i % 9] = normal(5, 4, 1, seed=i)
+    assert_same_steps(client, model, x, normal(16, 3), batch_size=8)

@@ -1,35 +1,30 @@
-/* Direct convolutions on two axes, for the cases in which oneDNN is slow. */
+/* Direct convolutions on two axes, and their gradient for the input, where oneDNN is slower. Both
+ * are matrix products that read the activations where they lie. */
 #include "kernels/cpu/vector/product.h"
 #include "kernels/cpu/vector/table.h"
 #include "kernels/cpu/vector/window.h"
 
 enum {
-    FEW_CHANNELS = 16,
-    MOST_WEIGHTS = 1 << 15, /* read for every row of y, so they must stay in the cache */
+    FEW_CHANNELS = 32,
+    MOST_WEIGHTS = 1 << 15, /* read for every row, so they must stay in the cache */
+    BAND_ROWS = 32,
 };
 
-static Geometry conv_geometry(const OpSpec *spec) {
-    const Layout *y = spec->kind == OP_CONV ? spec->outputs : spec->inputs + 1;
-    return geometry_of(&((const ConvAttributes *)spec->attributes)->window, &spec->inputs->shape,
-                       &y->shape);
+static bool is_small(const OpSpec *spec) {
+    const ConvAttributes *conv = spec->attributes;
+    return conv->window.rank == 2 && conv->groups == 1 &&
+           shape_elements(spec->inputs[1].shape) <= MOST_WEIGHTS;
 }
 
-/* OP_CONV. One row of a window is a stretch of x, so a row of y is a matrix product that reads x
- * where it lies. A pixel whose window reaches into the padding beside the image is a product of its
- * own and slow, which matters little in a first layer's wide images. */
+/* OP_CONV. One row of a window is a stretch of x, so a line of pixels whose windows have the same
+ * taps on the image is one product. Lines run across, and beside the padding they run down. */
 
 static bool supports_conv(const Device *device, const OpSpec *spec) {
     (void)device;
-    const ConvAttributes *conv = spec->attributes;
-    const Window *w = &conv->window;
-    return w->rank == 2 && conv->groups == 1 && w->dilation[1] == 1 &&
-           shape_elements(spec->inputs[1].shape) <= MOST_WEIGHTS &&
+    const Window *w = &((const ConvAttributes *)spec->attributes)->window;
+    return is_small(spec) && w->dilation[1] == 1 &&
            (spec->inputs[0].shape.dims[3] <= FEW_CHANNELS ||
             w->pad_before[1] + w->pad_after[1] == 0);
-}
-
-static int64_t filter_depth(const Geometry *g) {
-    return g->height.taps * g->width.taps * g->channels;
 }
 
 static Status prepare_conv(Stream *stream, Kernel *kernel) {
@@ -49,16 +44,20 @@ static Status pack_conv(Stream *stream, const Call *call) {
     return OK;
 }
 
-/* Does the `pixels` of one row of y, whose windows all have the same taps on the image. */
-static void convolve_pixels(const Call *call, const Geometry *g, int64_t image, int64_t row,
-                            Range pixels, Product *p) {
-    const Range down = slide_taps(&g->height, row), across = slide_taps(&g->width, pixels.begin);
-    p->rows = range_size(pixels);
+/* One of `rows` and `columns` has size 1. */
+static void convolve_line(const Call *call, const Geometry *g, int64_t image, Range rows,
+                          Range columns, Product *p) {
+    const Range down = slide_taps(&g->height, rows.begin);
+    const Range across = slide_taps(&g->width, columns.begin);
+    const bool upright = range_size(rows) > 1;
+    p->rows = range_size(upright ? rows : columns);
+    p->a_row = (upright ? g->height.stride * g->width.in : g->width.stride) * g->channels;
+    p->c_row = (upright ? g->width.out : 1) * g->filters;
     p->depth = range_size(across) * g->channels;
     p->segments = p->depth ? range_size(down) : 0;
-    const int64_t x_row = image * g->height.in + slide_input(&g->height, row, down.begin);
-    const int64_t x = x_row * g->width.in + slide_input(&g->width, pixels.begin, across.begin);
-    const int64_t y = (image * g->height.out + row) * g->width.out + pixels.begin;
+    const int64_t x_row = image * g->height.in + slide_input(&g->height, rows.begin, down.begin);
+    const int64_t x = x_row * g->width.in + slide_input(&g->width, columns.begin, across.begin);
+    const int64_t y = (image * g->height.out + rows.begin) * g->width.out + columns.begin;
     const int64_t tap = p->segments ? down.begin * g->width.taps + across.begin : 0;
     p->a = (const float *)call->inputs[0] + (p->segments ? x * g->channels : 0);
     for (int64_t f = 0; f < g->filters; f += PANEL) {
@@ -72,126 +71,121 @@ static void convolve_pixels(const Call *call, const Geometry *g, int64_t image, 
     }
 }
 
+static void convolve_band(const Call *call, const Geometry *g, Band band, Product *p) {
+    const Range inner = slide_inner(&g->width), upright = slide_inner(&g->height);
+    for (int64_t row = band.rows.begin; row < band.rows.end && range_size(inner); row++)
+        convolve_line(call, g, band.image, (Range){row, row + 1}, inner, p);
+    for (int64_t column = 0; column < g->width.out; column++) {
+        if (range_has(inner, column)) continue;
+        for (Range rows = {band.rows.begin, 0}; rows.begin < band.rows.end; rows.begin = rows.end) {
+            rows.end = range_has(upright, rows.begin) ? min_i64(upright.end, band.rows.end)
+                                                      : rows.begin + 1;
+            convolve_line(call, g, band.image, rows, (Range){column, column + 1}, p);
+        }
+    }
+}
+
 static void conv_part(const void *context, Part part) {
     const Call *call = context;
     const ConvAttributes *conv = call->kernel->spec.attributes;
     const Geometry g = conv_geometry(&call->kernel->spec);
-    const Range rows = part_range(part, g.batch * g.height.out), inner = slide_inner(&g.width);
-    Product p = {.a_row = g.width.stride * g.channels,
-                 .a_jump = g.height.dilation * g.width.in * g.channels,
+    Product p = {.a_jump = g.height.dilation * g.width.in * g.channels,
                  .a_step = 1,
-                 .c_row = g.filters,
                  .relu_cap = conv->activation.relu_cap};
-    for (int64_t row = rows.begin; row < rows.end; row++) {
-        for (Range pixels = {0, 0}; pixels.end < g.width.out; pixels.begin = pixels.end) {
-            pixels.end = range_has(inner, pixels.begin) ? inner.end : pixels.begin + 1;
-            convolve_pixels(call, &g, row / g.height.out, row % g.height.out, pixels, &p);
-        }
-    }
+    for (Range rows = part_range(part, g.batch * g.height.out); range_size(rows);)
+        convolve_band(call, &g, band_take(&rows, g.height.out, BAND_ROWS), &p);
 }
 
 static Status launch_conv(Stream *stream, const Call *call) {
     (void)stream;
-    const Geometry g = conv_geometry(&call->kernel->spec);
-    const int64_t outputs = shape_elements(call->kernel->spec.outputs->shape);
-    cpu_parallel(cpu_parts(call->kernel, outputs * (1 + filter_depth(&g) / 8)), conv_part, call);
+    cpu_parallel(conv_parts(call->kernel), conv_part, call);
     return OK;
 }
 
-/* OP_CONV_GRAD_FILTER of a depthwise convolution, for windows that oneDNN has no fast kernel for.
- * Each part sums its rows of dy into a filter of its own. */
+/* OP_CONV_GRAD_INPUT with a stride. For each tap, a row of dy times that tap's transposed weights
+ * is added to every so many pixels of a row of dx. */
 
-static bool supports_depthwise(const Device *device, const OpSpec *spec) {
+static bool supports_grad_input(const Device *device, const OpSpec *spec) {
     (void)device;
-    const ConvAttributes *conv = spec->attributes;
     const Geometry g = conv_geometry(spec);
-    const bool plain = g.width.taps <= 3 && g.width.dilation == 1 && g.height.dilation == 1;
-    return conv->window.rank == 2 && conv->groups == g.channels && g.filters == g.channels &&
-           !plain;
+    return is_small(spec) && g.width.stride > 1 && g.height.dilation == 1 &&
+           g.channels >= LANES / 2;
 }
 
-static int depthwise_parts(const Kernel *kernel) {
-    return cpu_parts(kernel, 4 * shape_elements(kernel->spec.inputs[1].shape));
-}
-
-static Status prepare_depthwise(Stream *stream, Kernel *kernel) {
+static Status prepare_grad_input(Stream *stream, Kernel *kernel) {
     (void)stream;
-    kernel->scratch_bytes = (depthwise_parts(kernel) - 1) *
-                            shape_elements(kernel->spec.outputs->shape) * (int64_t)sizeof(float);
+    const Geometry g = conv_geometry(&kernel->spec);
+    kernel->packed_bytes = g.height.taps * g.width.taps * g.filters * round_up(g.channels, LANES) *
+                           (int64_t)sizeof(float);
     return OK;
 }
 
-/* Adds the products of `count` pixels to `total`, for `vectors` of channels. The last has `last`.
- */
-INLINE void add_tap(float *total, const float *x, int64_t x_step, const float *dy, int64_t dy_step,
-                    int64_t count, int vectors, int last) {
-    Vec sums[4] = {0};
-    for (int64_t i = 0; i < count; i++) {
-        FOR_UNROLLED (v, vectors) {
-            const int n = v == vectors - 1 ? last : LANES;
-            sums[v] += vec_load_first(x + i * x_step + v * LANES, n) *
-                       vec_load_first(dy + i * dy_step + v * LANES, n);
+/* Each tap is cut into panels of (filters, some channels). */
+static Status pack_grad_input(Stream *stream, const Call *call) {
+    (void)stream;
+    const Geometry g = conv_geometry(&call->kernel->spec);
+    float *packed = call->packed;
+    for (int64_t tap = 0; tap < g.height.taps * g.width.taps; tap++) {
+        for (int64_t c = 0; c < g.channels; c += PANEL) {
+            const float *first =
+                (const float *)call->inputs[1] + (tap * g.channels + c) * g.filters;
+            packed += g.filters * panel_pack(packed, (Matrix){first, 1, g.filters}, g.filters,
+                                             panel_columns(g.channels, c));
         }
     }
-    FOR_UNROLLED (v, vectors) {
-        const int n = v == vectors - 1 ? last : LANES;
-        vec_store_first(total + v * LANES, vec_load_first(total + v * LANES, n) + sums[v], n);
-    }
+    return OK;
 }
 
-/* One row of dy against one row of x, for the channels from `c`. */
-INLINE void add_taps(const Geometry *g, float *total, const float *x, const float *dy, int64_t c,
-                     int vectors, int last) {
+static void add_to_row(const Call *call, const Geometry *g, int64_t row, float *dx) {
+    /* The rows of dy that reach this one go up from `last` as their taps go down from `phase`. */
+    const int64_t place = row % g->height.in + g->height.pad, stride = g->height.stride;
+    const int64_t last = min_i64(place / stride, g->height.out - 1), phase = place - last * stride;
+    if (phase >= g->height.taps) return;
+    const int64_t tap_floats = g->filters * round_up(g->channels, LANES);
+    const int64_t y_row = row / g->height.in * g->height.out + last;
+    Product p = {.segments = min_i64(ceil_div(g->height.taps - phase, stride), last + 1),
+                 .depth = g->filters,
+                 .a_row = g->filters,
+                 .a_jump = -g->width.out * g->filters,
+                 .a_step = 1,
+                 .b_jump = stride * g->width.taps * tap_floats,
+                 .c_row = g->width.stride * g->channels,
+                 .accumulate = true};
     for (int64_t tap = 0; tap < g->width.taps; tap++) {
         const Range pixels = slide_outputs(&g->width, tap);
-        if (!range_size(pixels)) continue;
-        add_tap(total + tap * g->channels + c,
-                x + slide_input(&g->width, pixels.begin, tap) * g->channels + c,
-                g->width.stride * g->channels, dy + pixels.begin * g->channels + c, g->channels,
-                range_size(pixels), vectors, last);
-    }
-}
-
-static void depthwise_part(const void *context, Part part) {
-    const Call *call = context;
-    const Geometry g = conv_geometry(&call->kernel->spec);
-    const int64_t size = filter_depth(&g), channels = g.channels, lanes = LANES;
-    float *filter =
-        part.index ? (float *)call->scratch + (part.index - 1) * size : call->outputs[0];
-    memset(filter, 0, (size_t)size * sizeof *filter);
-    const Range rows = part_range(part, g.batch * g.height.out);
-    for (int64_t row = rows.begin; row < rows.end; row++) {
-        const float *dy = (const float *)call->inputs[1] + row * g.width.out * channels;
-        const int64_t image = row / g.height.out, down = row % g.height.out;
-        const Range taps = slide_taps(&g.height, down);
-        for (int64_t tap = taps.begin; tap < taps.end; tap++) {
-            const int64_t x_row = image * g.height.in + slide_input(&g.height, down, tap);
-            const float *x = (const float *)call->inputs[0] + x_row * g.width.in * channels;
-            float *total = filter + tap * g.width.taps * channels;
-            int64_t c = 0;
-            for (; c + 4 * lanes <= channels; c += 4 * lanes)
-                add_taps(&g, total, x, dy, c, 4, LANES);
-            for (; c < channels; c += lanes)
-                add_taps(&g, total, x, dy, c, 1, vec_count(channels - c));
+        p.rows = range_size(pixels);
+        for (int64_t c = 0; c < g->channels && p.rows; c += PANEL) {
+            p.columns = panel_columns(g->channels, c);
+            p.a = (const float *)call->inputs[0] + (y_row * g->width.out + pixels.begin) * p.a_row;
+            p.b = (const float *)call->packed + (phase * g->width.taps + tap) * tap_floats +
+                  c * g->filters;
+            p.b_step = round_up(p.columns, LANES);
+            p.c = dx + slide_input(&g->width, pixels.begin, tap) * g->channels + c;
+            product_run(&p);
         }
     }
 }
 
-static Status launch_depthwise(Stream *stream, const Call *call) {
-    (void)stream;
-    const int parts = depthwise_parts(call->kernel);
-    const int64_t size = shape_elements(call->kernel->spec.outputs->shape);
-    cpu_parallel(parts, depthwise_part, call);
-    float *filter = call->outputs[0];
-    for (int part = 1; part < parts; part++) {
-        const float *more = (const float *)call->scratch + (part - 1) * size;
-#pragma omp simd
-        for (int64_t i = 0; i < size; i++) filter[i] += more[i];
+static void grad_input_part(const void *context, Part part) {
+    const Call *call = context;
+    const Geometry g = conv_geometry(&call->kernel->spec);
+    const Range rows = part_range(part, g.batch * g.height.in);
+    const int64_t row_size = g.width.in * g.channels;
+    for (int64_t row = rows.begin; row < rows.end; row++) {
+        float *dx = (float *)call->outputs[0] + row * row_size;
+        memset(dx, 0, (size_t)row_size * sizeof *dx);
+        add_to_row(call, &g, row, dx);
     }
+}
+
+static Status launch_grad_input(Stream *stream, const Call *call) {
+    (void)stream;
+    cpu_parallel(conv_parts(call->kernel), grad_input_part, call);
     return OK;
 }
 
 const KernelImpl KERNEL(conv) = {"conv", supports_conv, prepare_conv, .pack = pack_conv,
                                  .launch = launch_conv};
-const KernelImpl KERNEL(depthwise_grad_filter) = {"depthwise conv_grad_filter", supports_depthwise,
-                                                  prepare_depthwise, .launch = launch_depthwise};
+const KernelImpl KERNEL(conv_grad_input) = {"conv_grad_input", supports_grad_input,
+                                            prepare_grad_input, .pack = pack_grad_input,
+                                            .launch = launch_grad_input};

@@ -23,9 +23,11 @@ INLINE Vec pool_patch(const Geometry *g, Patch p, int64_t c, int n, bool maximum
     Vec result = vec_splat(maximum ? -INFINITY : 0);
     IntVec chosen = vec_splat_int(p.first_cell);
     for (int64_t d = 0; d < p.planes; d++) {
+#pragma GCC unroll 2
         for (int64_t h = 0; h < p.rows; h++) {
             const float *x = p.first + (d * g->height.in + h) * g->width.in * g->channels + c;
             int32_t cell = p.first_cell + (int32_t)((d * g->height.taps + h) * g->width.taps);
+#pragma GCC unroll 2
             for (int64_t w = 0; w < p.columns; w++, cell++) {
                 const Vec v = vec_load_first(x + w * g->channels, n);
                 if (maximum) {
@@ -42,30 +44,42 @@ INLINE Vec pool_patch(const Geometry *g, Patch p, int64_t c, int n, bool maximum
     return maximum ? result : result / (float)(p.planes * p.rows * p.columns);
 }
 
+INLINE void pool_pixel(const Pool *pool, Patch patch, int64_t pixel, bool maximum) {
+    const Geometry *g = &pool->g;
+    for (int64_t c = 0; c < g->channels; c += LANES) {
+        const int n = vec_count(g->channels - c);
+        const int64_t at = pixel * g->channels + c;
+        IntVec choice;
+        const Vec result = n == LANES ? pool_patch(g, patch, c, LANES, maximum, &choice)
+                                      : pool_patch(g, patch, c, n, maximum, &choice);
+        vec_store_first(pool->to + at, result, n);
+        if (!maximum || !pool->choice) continue;
+        if (pool->narrow)
+            vec_store_bytes((uint8_t *)pool->choice + at, choice, n);
+        else
+            vec_store_first((int32_t *)pool->choice + at, (Vec)choice, n);
+    }
+}
+
 INLINE void pool_row(const Pool *pool, int64_t row, bool maximum) {
-    const Geometry g = pool->g;
-    const int64_t oh = row % g.height.out, od = row / g.height.out % g.depth.out;
-    const int64_t image = row / g.height.out / g.depth.out;
-    const Range planes = slide_taps(&g.depth, od), rows = slide_taps(&g.height, oh);
-    const int64_t x_plane = image * g.depth.in + slide_input(&g.depth, od, planes.begin);
-    const int64_t x_row = x_plane * g.height.in + slide_input(&g.height, oh, rows.begin);
-    const int64_t row_cell = (planes.begin * g.height.taps + rows.begin) * g.width.taps;
-    for (int64_t ow = 0; ow < g.width.out; ow++) {
-        const Range columns = slide_taps(&g.width, ow);
-        const int64_t pixel = x_row * g.width.in + slide_input(&g.width, ow, columns.begin);
-        const Patch patch = {pool->from + pixel * g.channels, (int32_t)(row_cell + columns.begin),
-                             range_size(planes), range_size(rows), range_size(columns)};
-        for (int64_t c = 0; c < g.channels; c += LANES) {
-            const int n = vec_count(g.channels - c);
-            const int64_t at = (row * g.width.out + ow) * g.channels + c;
-            IntVec choice;
-            vec_store_first(pool->to + at, pool_patch(&g, patch, c, n, maximum, &choice), n);
-            if (!maximum || !pool->choice) continue;
-            if (pool->narrow)
-                vec_store_bytes((uint8_t *)pool->choice + at, choice, n);
-            else
-                vec_store_first((int32_t *)pool->choice + at, (Vec)choice, n);
-        }
+    const Geometry *g = &pool->g;
+    const int64_t oh = row % g->height.out, od = row / g->height.out % g->depth.out;
+    const int64_t image = row / g->height.out / g->depth.out;
+    const Range planes = slide_taps(&g->depth, od), rows = slide_taps(&g->height, oh);
+    const int64_t x_plane = image * g->depth.in + slide_input(&g->depth, od, planes.begin);
+    const int64_t x_row = x_plane * g->height.in + slide_input(&g->height, oh, rows.begin);
+    const int64_t row_cell = (planes.begin * g->height.taps + rows.begin) * g->width.taps;
+    for (int64_t ow = 0; ow < g->width.out; ow++) {
+        const Range columns = slide_taps(&g->width, ow);
+        const int64_t x = x_row * g->width.in + slide_input(&g->width, ow, columns.begin);
+        const int64_t y = row * g->width.out + ow;
+        const Patch p = {pool->from + x * g->channels, (int32_t)(row_cell + columns.begin),
+                         range_size(planes), range_size(rows), range_size(columns)};
+        /* In the commonest window, loops would cost more than the work. */
+        if (p.planes == 1 && p.rows == 2 && p.columns == 2)
+            pool_pixel(pool, (Patch){p.first, p.first_cell, 1, 2, 2}, y, maximum);
+        else
+            pool_pixel(pool, p, y, maximum);
     }
 }
 

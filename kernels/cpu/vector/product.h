@@ -9,16 +9,31 @@
 /* As large as the registers allow: there are 32 with AVX-512, and otherwise 16. */
 enum {
     PRODUCT_ROWS = 6,
+    NARROW_ROWS = 8, /* for one vector of columns, where fewer sums would wait for each other */
     PANEL_VECTORS = LANES == 16 ? 4 : 2,
     PANEL = PANEL_VECTORS * LANES, /* columns */
 };
 
-/* Memory that is needed soon. A product is bound by arithmetic, so it asks for a few cache lines
- * with each group of rows, and they arrive meanwhile. */
+/* Memory that is needed soon. A product is bound by arithmetic, so with each k it asks for a cache
+ * line, `step` bytes after the last, and they arrive meanwhile. Each of `groups` groups of rows
+ * starts `jump` bytes after the one before. It may overshoot, since nothing is read. */
 typedef struct {
-    const char *next;
-    int64_t lines, lines_per_group;
+    uintptr_t next;
+    int64_t step, jump, groups;
 } Ahead;
+
+/* For floats in a row, and products whose depth is about `depth`. */
+INLINE Ahead ahead_along(const float *first, int64_t count, int64_t depth) {
+    const int64_t jump = depth * CACHE_LINE;
+    return (Ahead){(uintptr_t)first, CACHE_LINE, jump,
+                   ceil_div(count * (int64_t)sizeof *first, jump)};
+}
+
+/* For as many rows of `width` floats as the products' depth, which are `stride` floats apart. */
+INLINE Ahead ahead_down(const float *first, int64_t stride, int64_t width) {
+    const int64_t size = sizeof *first;
+    return (Ahead){(uintptr_t)first, stride * size, CACHE_LINE, ceil_div(width * size, CACHE_LINE)};
+}
 
 /* c[r * c_row + j] = activation(start + the sum over s and k of
  *                               a[r * a_row + s * a_jump + k * a_step] * b[s * b_jump + k * b_step
@@ -37,7 +52,7 @@ typedef struct {
     bool accumulate;   /* whether c's old value takes part */
     const float *bias; /* may be NULL */
     float relu_cap;
-    Ahead *ahead; /* the product moves them on */
+    Ahead *ahead; /* the product moves them on, and does each after the one before */
     int ahead_count;
 } Product;
 

@@ -120,13 +120,9 @@ static void look_ahead(const Recurrence *r, int64_t step, Range rows, Ahead ahea
         {r->x + first * gates, gates},
         {factors ? r->factors + first * factors : NULL, factors},
         {r->y + step * r->y_step + rows.begin * r->y_row, r->y_row == r->units ? r->units : 0}};
-    const int64_t products = r->gates * ceil_div(r->units, PANEL) * ceil_div(r->units, PANEL_DEPTH);
-    const int64_t groups = products * ceil_div(range_size(rows), PRODUCT_ROWS);
-    for (int i = 0; i < SEQUENCES; i++) {
-        const int64_t lines =
-            range_size(rows) * arrays[i].row * (int64_t)sizeof(float) / CACHE_LINE;
-        ahead[i] = (Ahead){(const char *)arrays[i].first, lines, ceil_div(lines, groups)};
-    }
+    for (int i = 0; i < SEQUENCES; i++)
+        ahead[i] = ahead_along(arrays[i].first, range_size(rows) * arrays[i].row,
+                               min_i64(r->units, PANEL_DEPTH));
 }
 
 static void multiply_gate(const Recurrence *r, const float *packed, int gate, int64_t step,

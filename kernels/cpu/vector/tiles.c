@@ -16,7 +16,30 @@ typedef void Function(Lane *y, const Lane *a, const Lane *b, const Lane *c, int 
 POINTWISE_FUNCTIONS(X)
 #undef X
 
-#define X(name, arguments, result, expression) [FN_##name] = run_##name,
+/* random_permute() loops a number of times that differs by element, so it does not vectorize. */
+static void run_permutation(Lane *y, const Lane *a, const Lane *b, const Lane *c, int count) {
+    for (int first = 0; first < count; first += LANES) {
+        const int n = vec_count(count - first);
+        uint32_t index[LANES], limit[LANES], key[LANES], pending[LANES], any = 1;
+        vec_store(index, vec_load_first(a + first, n));
+        vec_store(limit, vec_load_first(b + first, n));
+        vec_store(key, vec_load_first(c + first, n));
+        for (int i = 0; i < LANES; i++) pending[i] = index[i] < limit[i];
+        while (any) {
+            any = 0;
+#pragma omp simd reduction(| : any)
+            for (int i = 0; i < LANES; i++) {
+                const uint32_t next = random_scramble(index[i], limit[i], key[i]);
+                index[i] = pending[i] ? next : index[i];
+                any |= pending[i] &= next >= limit[i];
+            }
+        }
+        vec_store_first(y + first, vec_load(index), n);
+    }
+}
+
+#define X(name, arguments, result, expression)                                                     \
+    [FN_##name] = FN_##name == FN_RANDOM_PERMUTE ? run_permutation : run_##name,
 static Function *const functions[FN_COUNT] = {POINTWISE_FUNCTIONS(X)};
 #undef X
 

@@ -126,6 +126,16 @@ INLINE Vec vec_select(IntVec condition, Vec yes, Vec no) {
     return (Vec)((condition & (IntVec)yes) | (~condition & (IntVec)no));
 }
 
+INLINE bool vec_any(IntVec condition) {
+#if LANES == 16
+    return _mm512_test_epi32_mask((__m512i)condition, (__m512i)condition);
+#elif LANES == 8
+    return _mm256_movemask_ps((__m256)condition);
+#else
+    return condition[0] | condition[1] | condition[2] | condition[3];
+#endif
+}
+
 /* a * b + c, rounded the same way wherever it is written, which the compiler does not promise. */
 INLINE Vec vec_fma(Vec a, Vec b, Vec c) {
 #if LANES == 16

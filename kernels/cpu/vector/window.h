@@ -24,6 +24,40 @@ static inline Geometry geometry_of(const Window *window, const Shape *x, const S
                       slides[2]};
 }
 
+static inline Geometry conv_geometry(const OpSpec *spec) {
+    const bool to_input = spec->kind == OP_CONV_GRAD_INPUT;
+    const Layout *x = to_input ? spec->outputs : spec->inputs;
+    const Layout *y = spec->kind == OP_CONV ? spec->outputs : spec->inputs + !to_input;
+    return geometry_of(&((const ConvAttributes *)spec->attributes)->window, &x->shape, &y->shape);
+}
+
+/* The weights that one output is a sum over, with two spatial axes. */
+static inline int64_t filter_depth(const Geometry *g) {
+    return g->height.taps * g->width.taps * g->channels;
+}
+
+static inline int conv_parts(const Kernel *kernel) {
+    const Geometry g = conv_geometry(&kernel->spec);
+    const int64_t outputs = g.batch * g.height.out * g.width.out * g.filters;
+    const int64_t groups = ((const ConvAttributes *)kernel->spec.attributes)->groups;
+    return cpu_parts(kernel, outputs * (1 + filter_depth(&g) / groups / 8));
+}
+
+/* Some rows of one image. */
+typedef struct {
+    int64_t image;
+    Range rows;
+} Band;
+
+/* Takes at most `most` from the front of `rows`, which count through a batch of images. */
+INLINE Band band_take(Range *rows, int64_t height, int64_t most) {
+    const int64_t top = rows->begin % height;
+    const int64_t count = min_i64(min_i64(most, height - top), range_size(*rows));
+    const Band band = {rows->begin / height, {top, top + count}};
+    rows->begin += count;
+    return band;
+}
+
 INLINE int64_t slide_input(const Slide *s, int64_t output, int64_t tap) {
     return output * s->stride - s->pad + tap * s->dilation;
 }

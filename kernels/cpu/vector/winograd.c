@@ -6,9 +6,10 @@
  * tile has 36 points, and summing over channels makes each point a matrix product. The filter's
  * gradient and the forward pass run the same steps transposed.
  *
- * A forward pass that a gradient will come back through stays direct. This method leaves rounding
- * noise where a direct sum gives exact zeros and ties, as on an image's blank background, and the
- * gradient of a ReLU or a max pool would then choose differently from Keras. */
+ * The method leaves rounding noise where a direct sum is exactly 0, as on an image's blank
+ * background, and a ReLU would then let a gradient through that Keras stops. So the forward pass
+ * writes the exact result for a window of zeros. Noise also breaks a max pool's ties between equal
+ * windows, which is harmless: either choice leads to the same gradients of the weights. */
 #include "kernels/cpu/vector/product.h"
 #include "kernels/cpu/vector/table.h"
 #include "kernels/cpu/vector/window.h"
@@ -23,8 +24,7 @@ enum {
     LEAST_CHANNELS = 12,
     MOST_CHANNEL_PAIRS = 256 * 256,
     /* A settled filter is transformed once for many steps, so it may be larger. */
-    LEAST_FORWARD_CHANNELS = 32,
-    MOST_FORWARD_PAIRS = 512 * 512,
+    MOST_SETTLED_PAIRS = 512 * 512,
     PANEL_DEPTH = 64, /* the last transform magnifies rounding, so sums are kept short */
 };
 
@@ -180,11 +180,9 @@ static bool supports(const Device *device, const OpSpec *spec) {
         if (window->size[i] != TAPS || window->stride[i] != 1 || window->dilation[i] != 1)
             return false;
     const Winograd w = winograd_of(spec, 1);
-    const bool forward = spec->kind == OP_CONV;
-    const int64_t least = forward ? LEAST_FORWARD_CHANNELS : LEAST_CHANNELS;
-    return (spec->settled || !forward) && w.tiles >= LEAST_TILES &&
-           min_i64(w.x.channels, w.y.channels) >= least &&
-           w.x.channels * w.y.channels <= (forward ? MOST_FORWARD_PAIRS : MOST_CHANNEL_PAIRS) &&
+    return w.tiles >= LEAST_TILES && min_i64(w.x.channels, w.y.channels) >= LEAST_CHANNELS &&
+           w.x.channels * w.y.channels <=
+               (spec->settled ? MOST_SETTLED_PAIRS : MOST_CHANNEL_PAIRS) &&
            2 * w.down * w.across * POINTS <= w.y.height * w.y.width * TAPS * TAPS;
 }
 
@@ -213,16 +211,32 @@ INLINE Square tile_pixels(const Winograd *w, const Image *image, int64_t tile, i
                     .lanes = LANES};
 }
 
-/* Transforms all channels of one tile, in either direction. */
-INLINE void transform_tile(Transform transform, const Image *image, Square pixels, float *points) {
-    for (int64_t c = 0; c < image->channels; c += LANES, pixels.corner += LANES) {
+INLINE void transform_channels(Transform transform, const Image *image, Square pixels,
+                               float *points, Range channels, int lanes) {
+    const float *bias = pixels.bias;
+    const int64_t corner = pixels.corner;
+    pixels.lanes = lanes;
+    for (int64_t c = channels.begin; c < channels.end; c += LANES) {
         const Square at_points = whole_square(points + c, image->point_stride, SPAN, LANES);
-        pixels.lanes = vec_count(image->channels - c);
+        pixels.corner = corner + c;
+        pixels.bias = bias ? bias + c : NULL;
         if (transform == TO_DX || transform == TO_Y)
             transform_square(transform, at_points, pixels);
         else
             transform_square(transform, pixels, at_points);
-        if (pixels.bias) pixels.bias += pixels.lanes;
+    }
+}
+
+/* Transforms all channels of one tile, in either direction. Most need no test of their edges. */
+INLINE void transform_tile(Transform transform, const Image *image, Square pixels, float *points) {
+    const int side = transform == FROM_X || transform == TO_DX ? SPAN : SIDE;
+    const Range whole = {0, image->channels / LANES * LANES}, rest = {whole.end, image->channels};
+    transform_channels(transform, image, pixels, points, rest, (int)range_size(rest));
+    if (range_size(pixels.rows) == side && range_size(pixels.columns) == side) {
+        pixels.rows = pixels.columns = (Range){0, side};
+        transform_channels(transform, image, pixels, points, whole, LANES);
+    } else {
+        transform_channels(transform, image, pixels, points, whole, LANES);
     }
 }
 
@@ -386,14 +400,52 @@ static void multiply_point(const Winograd *w, int64_t point, int64_t tiles, cons
         const int width = panel_columns(w->y.padded, f);
         for (int64_t c = 0; c < w->x.channels; c += PANEL_DEPTH) {
             const int64_t depth = min_i64(PANEL_DEPTH, w->x.channels - c);
-            const int64_t lines = depth * width * (int64_t)sizeof(float) / CACHE_LINE;
-            Ahead next = {(const char *)(filter + depth * width), point + 1 < POINTS ? lines : 0,
-                          ceil_div(lines, ceil_div(tiles, PRODUCT_ROWS))};
+            Ahead next = ahead_along(filter + depth * width, depth * width, depth);
             product_run(&(Product){tiles, 1, depth, width, .a = x + c, .a_row = w->x.padded,
                                    .a_step = 1, .b = filter, .b_step = width, .c = y + f,
                                    .c_row = w->y.padded, .accumulate = c > 0, .ahead = &next,
                                    .ahead_count = 1});
             filter += depth * width;
+        }
+    }
+}
+
+INLINE bool is_blank(const float *first, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES)
+        if (vec_any(vec_load_first(first + i, vec_count(count - i)) != 0)) return false;
+    return true;
+}
+
+/* Of the window whose corner is at `row` and `column` of a tile. */
+static bool window_is_blank(const Square *x, int64_t row, int64_t column) {
+    const int64_t left = max_i64(column, x->columns.begin);
+    const int64_t count = (min_i64(column + TAPS, x->columns.end) - left) * x->across;
+    const int64_t end = count > 0 ? min_i64(row + TAPS, x->rows.end) : 0;
+    for (int64_t r = max_i64(row, x->rows.begin); r < end; r++)
+        if (!is_blank(x->base + (x->corner + r * x->down + left * x->across), count)) return false;
+    return true;
+}
+
+/* Every window has one of the tile's four middle pixels, which nearly always settle the matter. */
+static bool may_have_blanks(const Square *x) {
+    for (int64_t r = TAPS - 1; r <= TAPS; r++)
+        for (int64_t c = TAPS - 1; c <= TAPS; c++)
+            if (!range_has(x->rows, r) || !range_has(x->columns, c) ||
+                is_blank(x->base + (x->corner + r * x->down + c * x->across), x->across))
+                return true;
+    return false;
+}
+
+static void mend_blanks(const Square *x, const Square *y) {
+    for (int64_t r = 0; r < y->rows.end; r++) {
+        for (int64_t c = 0; c < y->columns.end; c++) {
+            if (!window_is_blank(x, r, c)) continue;
+            float *pixel = y->base + (y->corner + r * y->down + c * y->across);
+            for (int64_t f = 0; f < y->across; f += LANES) {
+                const int n = vec_count(y->across - f);
+                const Vec bias = y->bias ? vec_load_first(y->bias + f, n) : (Vec){0};
+                vec_store_first(pixel + f, vec_activate(bias, y->relu_cap), n);
+            }
         }
     }
 }
@@ -418,6 +470,8 @@ static void forward_part(const void *context, Part part) {
             pixels.bias = spec->input_count == 3 ? w->call->inputs[2] : NULL;
             pixels.relu_cap = ((const ConvAttributes *)spec->attributes)->activation.relu_cap;
             transform_tile(TO_Y, &w->y, pixels, y + (tile - tiles.begin) * w->y.padded);
+            const Square source = tile_pixels(w, &w->x, tile, SPAN, &row);
+            if (may_have_blanks(&source)) mend_blanks(&source, &pixels);
         }
     }
 }
