@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 MIB = 1 << 20
 SAMPLE_SECONDS = 0.002
-_MAPPING = re.compile(r"^\w+-\w+ (.*)\n(?:.*\n)*?Rss: +(\d+)", re.MULTILINE)
+_MAPPING = re.compile(
+    r"^(\w+)-(?:\S+ +){5}(.*)\n(?:.*\n)*?Rss: +(\d+).*\n(?:.*\n)*?Anonymous: +(\d+)", re.MULTILINE
+)
 
 
 def _proc(owner: "Server | int") -> Path:
@@ -24,37 +26,48 @@ def _proc(owner: "Server | int") -> Path:
     return _proc(owner.process.pid)
 
 
+def _status_mib(process: Path, field: str) -> float:
+    found = re.search(rf"{field}:\s+(\d+)", (process / "status").read_text())
+    return int(found[1]) / 1024 if found else 0  # A process that has ended has no such field.
+
+
 def peak_mib(owner: "Server | int") -> float:
     """The greatest resident set so far of a server or a process id, with mapped files' pages."""
-    return int(re.findall(r"VmHWM:\s+(\d+)", (_proc(owner) / "status").read_text())[0]) / 1024
+    return _status_mib(_proc(owner), "VmHWM")
 
 
-def _now_mib(server: "Server") -> float:
-    """The resident sets of the server and its helper processes, without mapped datasets."""
-    own = _MAPPING.findall((_proc(server) / "smaps").read_text())
-    mappings = list(own)
-    for listing in _proc(server).glob("task/*/children"):
+def _resident_mib(process: Path, left_out: set[str]) -> float:
+    """A mapping that changes while smaps is read can come twice, so that only gives the files."""
+    mappings = _MAPPING.findall((process / "smaps").read_text())
+    files = {at: int(rss) - int(own) for at, name, rss, own in mappings if name not in left_out}
+    return sum(files.values()) / 1024 + _status_mib(process, "RssAnon")
+
+
+def _with_helpers_mib(server: Path, left_out: set[str]) -> float:
+    total = _resident_mib(server, left_out)
+    for listing in server.glob("task/*/children"):
         with suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
-            for child in listing.read_text().split():
-                its = _MAPPING.findall((_proc(int(child)) / "smaps").read_text())
-                if its and its[0][0] != own[0][0]:  # Until its exec, it shows the server's pages.
-                    mappings += its
-    datasets = str(server.data_dir / "datasets")
-    return sum(int(kib) for what, kib in mappings if datasets not in what) / 1024
+            for child in map(_proc, map(int, listing.read_text().split())):
+                # Until its exec, a child shows the server's pages.
+                if (child / "exe").readlink() != (server / "exe").readlink():
+                    total += _resident_mib(child, left_out)
+    return total
 
 
 def fit_peak_mib(server: "Server", work: Workload, model: Any, arrays: Arrays) -> float:
     """A new server's peak over an upload, an epoch and the saving of its result.
 
-    The kernel's own peak counts the mapped dataset, which need not be resident at that moment. So
-    it only bounds the answer from below, and samples of the process's mappings give the rest.
+    The kernel's own peak counts the mapped dataset, which need not be resident at that moment, and
+    no helper process. So it only bounds the answer from below, and samples give the rest.
     """
+    before = set(server.data_dir.rglob("*"))
     data = server.client.upload(*arrays)
+    dataset = {str(path.resolve()) for path in set(server.data_dir.rglob("*")) - before}
     peaks = [peak_mib(server)]
     with ThreadPoolExecutor(1) as thread:
         fit = thread.submit(lambda: work.submit(server.client, model, data, epochs=1).wait())
         while not fit.done():
-            peaks.append(_now_mib(server))
+            peaks.append(_with_helpers_mib(_proc(server), dataset))
             time.sleep(SAMPLE_SECONDS)
         fit.result()
     return max(*peaks, peak_mib(server) - float(data.size_bytes) / MIB)
