@@ -176,8 +176,11 @@ static Terms poisson(Score *s) {
     return last_axis_mean(s, p, graph_subtract(g, p.prediction, graph_multiply(g, p.target, logs)));
 }
 
-static Value *smooth(Score *s, Value *target, int64_t classes) {
-    const double amount = config_number(s->config, "label_smoothing", 0, 0, 1);
+static double read_smoothing(Score *s) {
+    return config_number(s->config, "label_smoothing", 0, 0, 1);
+}
+
+static Value *smooth(Score *s, Value *target, double amount, int64_t classes) {
     if (amount == 0) return target;
     return graph_shift(s->g, graph_scale(s->g, target, 1 - amount), amount / (double)classes);
 }
@@ -185,7 +188,7 @@ static Value *smooth(Score *s, Value *target, int64_t classes) {
 /* With the target smoothed, and the prediction as probabilities. */
 static Pair binary_pair(Score *s) {
     Pair p = score_same_shapes(s, "targets of that shape");
-    p.target = smooth(s, p.target, 2);
+    p.target = smooth(s, p.target, read_smoothing(s), 2);
     if (config_bool(s->config, "from_logits", false)) {
         p.logits = p.prediction;
         p.prediction = graph_map1(s->g, FN_SIGMOID, p.logits);
@@ -249,7 +252,7 @@ static Value *log_probabilities(Score *s, Value *prediction, int axis, Value **l
 static Pair categorical_pair(Score *s) {
     Pair p = score_same_shapes(
         s, "one-hot targets of that shape (sparse_categorical_crossentropy takes class numbers)");
-    p.target = smooth(s, p.target, p.shape.dims[p.shape.rank - 1]);
+    p.target = smooth(s, p.target, read_smoothing(s), p.shape.dims[p.shape.rank - 1]);
     return p;
 }
 
@@ -295,6 +298,7 @@ static Terms sparse_categorical_crossentropy(Score *s) {
     const Shape shape = value_shape(prediction);
     const int axis = config_axis(g, s->config, "axis", -1, shape.rank);
     const int64_t ignored = config_int(s->config, "ignore_class", INT64_MAX, INT32_MIN, INT32_MAX);
+    const double smoothing = read_smoothing(s);
     Value *logits, *logs = log_probabilities(s, prediction, axis, &logits);
     Value *labels = score_unmixed_labels(s, axis);
     if (!labels) return (Terms){0};
@@ -312,7 +316,7 @@ static Terms sparse_categorical_crossentropy(Score *s) {
         if (terms.mask) config_problem(s->config, "ignore_class", "cannot go with MixUp or CutMix");
         shares = augment_mix(s->lowering, hot);
     }
-    shares = smooth(s, shares, shape.dims[axis]);
+    shares = smooth(s, shares, smoothing, shape.dims[axis]);
     if (shares != hot) {
         if (terms.mask) shares = graph_multiply(g, shares, terms.mask);
         costs = graph_multiply(g, costs, shares);

@@ -15,6 +15,7 @@ TESTS = [
     "tests/parity/test_models.py::test_hand_written_json_comes_back_as_a_file_that_keras_trains_on",
     "tests/parity/test_tracing.py",
     "tests/parity/training/on_newer_keras.py",
+    "tests/parity/training/test_optimizers.py::test_weights_can_be_excluded_from_decay",
 ]
 
 

@@ -114,7 +114,14 @@ def undecayed_weights(model: Any) -> list[str]:
     if not getattr(optimizer, "weight_decay", None):
         return []
     weights = enumerate(_twins[model].trained if model in _twins else model.trainable_variables)
-    return [str(i) for i, weight in weights if not optimizer._use_weight_decay(weight)]
+    # Keras 3.16 answers `_use_weight_decay` only once the optimizer is built.
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return [
+        str(i)
+        for i, weight in weights
+        if optimizer._var_key(weight) in keys or (pattern and pattern.search(weight.name))
+    ]
 
 
 def _changed_options(layer: Any) -> Iterator[str]:

@@ -14,6 +14,7 @@ def test_sparse_labels_are_smoothed(client):
     model.compile(
         "sgd", [losses.SparseCategoricalCrossentropy(label_smoothing=0.2, **o) for o in options]
     )
+    assert client.check(model) == []
     fit_both(client, model, reals(5), [labels(3), labels(4, 2), labels(3)])
 
 
