@@ -5,12 +5,14 @@
 
 #include "common/checked.h"
 #include "common/clock.h"
+#include "common/pages.h"
 
 struct Instance {
     Stream *stream;
     const DeviceOps *ops;
     const StateTable *table;
     char *state, *reports, *work;
+    int64_t work_bytes;
     bool borrows_state;
     char *staging;             /* on the host: the reports as read, as reset, then the cursors */
     const Routine *set_up_for; /* whose set-up the work space holds */
@@ -52,7 +54,11 @@ Status instance_create_beside(Instance *owner, Stream *stream, const StateTable 
     const DeviceOps *ops = device->ops;
     Instance *in = calloc(1, sizeof *in);
     TRY(allocated(in));
-    *in = (Instance){.stream = stream, .ops = ops, .table = table, .borrows_state = owner};
+    *in = (Instance){.stream = stream,
+                     .ops = ops,
+                     .table = table,
+                     .work_bytes = work_bytes,
+                     .borrows_state = owner};
     int64_t staging_bytes = 2 * table->report_bytes + CURSOR_COUNT * (int64_t)sizeof(int32_t);
     if (owner)
         in->state = owner->state;
@@ -141,6 +147,12 @@ done:
 
 static Status read_variable(void *instance, const Variable *variable, void *values) {
     return instance_read(instance, variable, values);
+}
+
+void instance_drop_work(Instance *in) {
+    if (!in->stream->device->is_host || in->within_step) return;
+    pages_advise(in->work, in->work_bytes, MADV_DONTNEED);
+    in->set_up_for = NULL;
 }
 
 Status instance_export(Instance *in, const Model *model, Archive **archive) {

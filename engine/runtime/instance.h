@@ -40,6 +40,8 @@ MUST_CHECK Status instance_load(Instance *instance, Model *model, uint64_t seed,
 
 /* `model_export`, with the variables as they are now. */
 MUST_CHECK Status instance_export(Instance *instance, const Model *model, Archive **archive);
+/* Gives a host's work space back until the next step. The outputs of the last are lost. */
+void instance_drop_work(Instance *instance);
 
 /* Sets the cursors, and puts the reports back to their first values. */
 MUST_CHECK Status instance_begin_pass(Instance *instance, const int32_t cursors[CURSOR_COUNT]);

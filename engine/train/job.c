@@ -318,6 +318,7 @@ Status job_export(Job *job, Archive **archive) {
     const DeviceOps *ops = job->stream->device->ops;
     Status status = ops->enter(job->stream);
     if (status) return status;
+    instance_drop_work(job->instance); /* makes room for the copies that saving takes */
     status = instance_export(job->instance, job->model, archive);
     ops->leave(job->stream);
     return status;

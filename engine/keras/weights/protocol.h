@@ -1,7 +1,7 @@
 /* How the engine talks to `fitd-weights`, the only program that links HDF5.
  *
  *     fitd-weights read LIMIT    standard input is an HDF5 file, and standard output gets records
- *     fitd-weights write         the other way round
+ *     fitd-weights write         the other way round; it frees its input as it goes
  *
  * Both are files in memory. LIMIT bounds the bytes of all weights. On failure, the exit status is
  * a StatusCode and standard error holds the message. */

@@ -1,9 +1,14 @@
 /* From the engine's records to an HDF5 file, in the oldest format as h5py writes it. Nothing in it
  * has a time stamp, so the same records give the same bytes. */
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/checked.h"
+#include "common/pages.h"
 #include "engine/keras/weights/helper.h"
+
+enum { PIECE = 4 << 20 }; /* bytes that are held twice on their way in or out */
 
 static hid_t must(hid_t result, const char *name) {
     if (result < 0) fail(STATUS_INTERNAL, "HDF5 cannot write \"%.200s\"", name);
@@ -57,10 +62,21 @@ static void write_record(const Writer *writer, Input *rest) {
     free(name);
 }
 
+static const char *image; /* the closed file's bytes */
+
+static herr_t keep_image(void *bytes, H5FD_file_image_op_t occasion, void *unused) {
+    (void)occasion, (void)unused;
+    image = bytes;
+    return 0;
+}
+
 void write_weights(const Input *input) {
     allow_memory(input, input->size);
     hid_t access = must(H5Pcreate(H5P_FILE_ACCESS), "/");
-    must(H5Pset_fapl_core(access, (size_t)input->size / 2 + (1 << 20), false), "/");
+    must(H5Pset_fapl_core(access, (size_t)min_i64(input->size / 2 + (1 << 20), PIECE), false), "/");
+    must(H5Pset_file_image_callbacks(access,
+                                     &(H5FD_file_image_callbacks_t){.image_free = keep_image}),
+         "/");
     must(H5Pset_libver_bounds(access, H5F_LIBVER_EARLIEST, H5F_LIBVER_V18), "/");
     Writer writer = {
         .file = must(H5Fcreate("weights", H5F_ACC_TRUNC, timeless(H5P_FILE_CREATE), access), "/"),
@@ -69,13 +85,22 @@ void write_weights(const Input *input) {
         .datasets = timeless(H5P_DATASET_CREATE),
     };
     must(H5Pset_create_intermediate_group(writer.links, true), "/");
-    for (Input rest = *input; rest.size;) write_record(&writer, &rest);
+    int64_t freed = 0;
+    for (Input rest = *input; rest.size;) {
+        write_record(&writer, &rest);
+        const int64_t used = (input->size - rest.size) / PIECE * PIECE;
+        if (used > freed)
+            fallocate(STDIN_FILENO, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, freed,
+                      used - freed);
+        freed = used;
+    }
 
     must(H5Fflush(writer.file, H5F_SCOPE_LOCAL), "/");
-    size_t size = (size_t)must(H5Fget_file_image(writer.file, NULL, 0), "/");
-    void *image = malloc(size);
-    if (!image) fail(STATUS_RESOURCE_EXHAUSTED, "out of memory");
-    must(H5Fget_file_image(writer.file, image, size), "/");
-    emit(image, (int64_t)size);
-    free(image);
+    const int64_t size = must(H5Fget_file_image(writer.file, NULL, 0), "/");
+    must(H5Fclose(writer.file), "/");
+    if (!image) fail(STATUS_INTERNAL, "HDF5 did not close the file");
+    for (int64_t at = 0; at < size; at += PIECE) {
+        emit(image + at, min_i64(PIECE, size - at));
+        pages_advise(image + at, min_i64(PIECE, size - at), MADV_DONTNEED);
+    }
 }
