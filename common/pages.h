@@ -6,11 +6,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* madvise() for the pages that lie wholly within the bytes. A refusal only leaves them in use. */
-static inline void pages_advise(const void *first, int64_t bytes, int advice) {
+/* Discards the pages that lie wholly within the bytes. A refusal only leaves them in use. */
+static inline void pages_drop(const void *first, int64_t bytes) {
     const int64_t page = sysconf(_SC_PAGESIZE), skipped = (int64_t)(-(uintptr_t)first % page);
     const int64_t whole = (bytes - skipped) / page * page;
-    if (whole > 0) madvise((char *)first + skipped, (size_t)whole, advice);
+    if (whole > 0) madvise((char *)first + skipped, (size_t)whole, MADV_DONTNEED);
 }
 
 #endif

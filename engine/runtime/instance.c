@@ -151,7 +151,7 @@ static Status read_variable(void *instance, const Variable *variable, void *valu
 
 void instance_drop_work(Instance *in) {
     if (!in->stream->device->is_host || in->within_step) return;
-    pages_advise(in->work, in->work_bytes, MADV_DONTNEED);
+    pages_drop(in->work, in->work_bytes);
     in->set_up_for = NULL;
 }
 

@@ -101,6 +101,6 @@ void write_weights(const Input *input) {
     if (!image) fail(STATUS_INTERNAL, "HDF5 did not close the file");
     for (int64_t at = 0; at < size; at += PIECE) {
         emit(image + at, min_i64(PIECE, size - at));
-        pages_advise(image + at, min_i64(PIECE, size - at), MADV_DONTNEED);
+        pages_drop(image + at, min_i64(PIECE, size - at));
     }
 }

@@ -69,23 +69,7 @@ INLINE Matrix matrix_at(Matrix m, int64_t row, int64_t column) {
     return m;
 }
 
-/* The processor guesses what comes next along a row, but not down a column. */
-static Ahead panel_ahead(const Block *block, int64_t k, int64_t column) {
-    if (k >= block->depth) return (Ahead){0};
-    const Matrix b = matrix_at(block->b, k, column);
-    if (b.column_stride == 1)
-        return ahead_down(b.first, b.row_stride, panel_columns(block->columns, column));
-    return ahead_down(b.first, b.column_stride, min_i64(PANEL_DEPTH, block->depth - k));
-}
-
-static Ahead layer_ahead(const Block *block, Range rows, int64_t k) {
-    if (k >= block->depth || block->a.row_stride != 1) return (Ahead){0};
-    return ahead_down(matrix_at(block->a, rows.begin, k).first, block->a.column_stride,
-                      range_size(rows));
-}
-
-static void multiply_panel(const Block *block, Range rows, Range depth, int64_t column,
-                           Ahead ahead[2]) {
+static void multiply_panel(const Block *block, Range rows, Range depth, int64_t column) {
     _Alignas(64) float panel[PANEL_DEPTH * PANEL];
     const Matrix b = matrix_at(block->b, depth.begin, column);
     Product p = {
@@ -103,8 +87,6 @@ static void multiply_panel(const Block *block, Range rows, Range depth, int64_t 
         .accumulate = depth.begin > 0,
         .bias = block->bias && depth.begin == 0 ? block->bias + column : NULL,
         .relu_cap = depth.end == block->depth ? block->relu_cap : 0,
-        .ahead = ahead,
-        .ahead_count = 2,
     };
     /* Rows that are far apart fall into the same few sets of the cache. */
     const bool worth_packing = b.row_stride > PANEL && p.rows / PRODUCT_ROWS > 1;
@@ -118,19 +100,11 @@ static void multiply_panel(const Block *block, Range rows, Range depth, int64_t 
 static void multiply_block(const Block *block) {
     const int bands = (int)ceil_div(block->rows, BLOCK_ROWS);
     const int layers = (int)ceil_div(block->depth, PANEL_DEPTH);
-    for (int band = 0; band < bands; band++) {
-        const Range rows = part_range((Part){band, bands}, block->rows);
-        for (int layer = 0; layer < layers; layer++) {
-            const Range depth = part_range((Part){layer, layers}, block->depth);
-            Ahead ahead[2] = {[1] = layer_ahead(block, rows, depth.end)};
-            for (int64_t column = 0; column < block->columns; column += PANEL) {
-                ahead[0] = column + PANEL < block->columns
-                               ? panel_ahead(block, depth.begin, column + PANEL)
-                               : panel_ahead(block, depth.end, 0);
-                multiply_panel(block, rows, depth, column, ahead);
-            }
-        }
-    }
+    for (int band = 0; band < bands; band++)
+        for (int layer = 0; layer < layers; layer++)
+            for (int64_t column = 0; column < block->columns; column += PANEL)
+                multiply_panel(block, part_range((Part){band, bands}, block->rows),
+                               part_range((Part){layer, layers}, block->depth), column);
 }
 
 static Matrix operand(const Call *call, int input, int64_t item) {

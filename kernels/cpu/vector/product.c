@@ -28,7 +28,7 @@ INLINE void add_products(const Product *p, const float *a, Sums sums, int rows, 
                 FOR_UNROLLED (v, vectors) sums[r][v] = vec_fma(down, across[v], sums[r][v]);
             }
             if (fetch) __builtin_prefetch((const void *)ahead.next, 0, 2);
-            ahead.next += (uintptr_t)ahead.step;
+            ahead.next += CACHE_LINE;
             from += a_step;
             b += b_step;
         } while (--left);

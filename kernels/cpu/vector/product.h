@@ -14,25 +14,18 @@ enum {
     PANEL = PANEL_VECTORS * LANES, /* columns */
 };
 
-/* Memory that is needed soon. A product is bound by arithmetic, so with each k it asks for a cache
- * line, `step` bytes after the last, and they arrive meanwhile. Each of `groups` groups of rows
+/* Memory that is needed soon. A product is bound by arithmetic, so with each k it asks for the next
+ * cache line, and they arrive meanwhile. Each of `groups` groups of rows
  * starts `jump` bytes after the one before. It may overshoot, since nothing is read. */
 typedef struct {
     uintptr_t next;
-    int64_t step, jump, groups;
+    int64_t jump, groups;
 } Ahead;
 
 /* For floats in a row, and products whose depth is about `depth`. */
 INLINE Ahead ahead_along(const float *first, int64_t count, int64_t depth) {
     const int64_t jump = depth * CACHE_LINE;
-    return (Ahead){(uintptr_t)first, CACHE_LINE, jump,
-                   ceil_div(count * (int64_t)sizeof *first, jump)};
-}
-
-/* For as many rows of `width` floats as the products' depth, which are `stride` floats apart. */
-INLINE Ahead ahead_down(const float *first, int64_t stride, int64_t width) {
-    const int64_t size = sizeof *first;
-    return (Ahead){(uintptr_t)first, stride * size, CACHE_LINE, ceil_div(width * size, CACHE_LINE)};
+    return (Ahead){(uintptr_t)first, jump, ceil_div(count * (int64_t)sizeof *first, jump)};
 }
 
 /* c[r * c_row + j] = activation(start + the sum over s and k of
