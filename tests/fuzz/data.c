@@ -5,6 +5,7 @@
 #include "engine/data/images/image.h"
 #include "engine/data/readers/bundle.h"
 #include "engine/data/readers/text.h"
+#include "engine/text/tokens.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { UNPACKED_BYTES = 1 << 20, PIXELS = 1 << 16 }; /* small limits keep each run short */
@@ -13,12 +14,39 @@ static Status append(void *file, const void *bytes, int64_t count) {
     return fwrite(bytes, 1, (size_t)count, file) == (size_t)count ? OK : status_out_of_memory();
 }
 
+/* Splits each row of strings in every way, and reads each token. */
+static Status tokenize(const HostTensor *strings, FILE *sink) {
+    static const Splitting ways[] = {
+        {.split = SPLIT_NONE},
+        {.lower = true, .strip_punctuation = true, SPLIT_WHITESPACE, {1, 2}, 2},
+        {.split = SPLIT_CHARACTER, {3}, 1},
+    };
+    Status status = OK;
+    RowTokens tokens = {0};
+    for (const Splitting *how = ways; how < ways + COUNT_OF(ways); how++) {
+        for (int64_t row = 0; row < strings->shape.dims[0]; row++) {
+            TRY(row_tokens_read(&tokens, how, &(Input){*strings, 1}, row));
+            for (int64_t i = 0; i < tokens.count; i++) {
+                const Bytes token = row_tokens_at(&tokens, i);
+                TRY(append(sink, token.data, token.size));
+            }
+        }
+    }
+done:
+    row_tokens_clear(&tokens);
+    return status;
+}
+
 Status fuzz_store_dataset(const Dataset *dataset) {
     char *bytes = NULL;
     size_t size = 0;
     FILE *file = open_memstream(&bytes, &size);
     if (!file) return status_out_of_memory();
-    Status status = dataset_write(dataset, append, file);
+    Status status = OK;
+    for (const HostTensor *x = dataset->x.tensors; x < dataset->x.tensors + dataset->x.count; x++)
+        if (!status && x->dtype == DTYPE_STRING) status = tokenize(x, file);
+    rewind(file);
+    if (!status) status = dataset_write(dataset, append, file);
     fclose(file);
     Arena arena = {0};
     Dataset stored;
@@ -63,6 +91,8 @@ Status fuzz_csv(Bytes input) {
         {.target = {names, 1}, .features = {names + 1, 2}, .class_names = {names + 1, 2}},
         {.no_header = true},
         {.delimiter = ";", .decimal = ","},
+        {.target = {names, 1}, .text_features = {names + 1, 1}},
+        {.split_features = true},
     };
     return import_as(is_text(input), input, CHOOSE(input, ways));
 }

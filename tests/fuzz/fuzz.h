@@ -12,7 +12,8 @@ typedef Status FuzzTarget(Bytes input);
 MUST_CHECK FuzzTarget fuzz_checkpoint, fuzz_model, fuzz_request, fuzz_tokens;
 MUST_CHECK FuzzTarget fuzz_npy, fuzz_idx, fuzz_csv, fuzz_bmp, fuzz_bundle;
 
-/* Writes a dataset as the server stores it, which reads each of its bytes, and reads that back. */
+/* Splits a dataset's strings into tokens. Then writes it as the server stores it, which reads each
+ * of its bytes, and reads that back. */
 MUST_CHECK Status fuzz_store_dataset(const Dataset *dataset);
 
 /* Changes one value of the JSON in `text`, perhaps to a part of `donor`. Gives the size of the

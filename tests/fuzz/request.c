@@ -1,5 +1,7 @@
 /* A request of any method: the method's name, a newline, and the message. The tensors in it are
  * then taken as the handlers take them. */
+#include <fitd/v1/adapt.pb-c.h>
+#include <fitd/v1/augment.pb-c.h>
 #include <fitd/v1/job.pb-c.h>
 #include <fitd/v1/predict.pb-c.h>
 #include <fitd/v1/server.pb-c.h>
@@ -9,22 +11,27 @@
 
 #include "common/checked.h"
 #include "server/rpc/message.h"
+#include "server/services/inference_tensors.h"
 #include "server/services/tensors.h"
 #include "tests/fuzz/fuzz.h"
 
 static const ProtobufCServiceDescriptor *const services[] = {
+    &fitd__v1__adapt_service__descriptor,          &fitd__v1__augmentation_service__descriptor,
     &fitd__v1__dataset_service__descriptor,        &fitd__v1__job_service__descriptor,
     &fitd__v1__model_service__descriptor,          &fitd__v1__prediction_service__descriptor,
     &fitd__v1__server_service__descriptor,         &fitd__v1__serving_service__descriptor,
     &inference__grpcinference_service__descriptor,
 };
 
-static Status take_tensors(const Fitd__V1__Tensors *message, Arena *arena) {
+static Status take_tensors(const ProtobufCMessage *message, Arena *arena) {
     Status status = OK;
     const Dataset *dataset = NULL;
     Fitd__V1__Tensor **tensors = NULL;
     size_t count = 0;
-    TRY(dataset_from_tensors(message, arena, &dataset));
+    if (message->descriptor == &fitd__v1__tensors__descriptor)
+        TRY(dataset_from_tensors((const void *)message, arena, &dataset));
+    else
+        TRY(dataset_from_inference((const void *)message, arena, &dataset));
     TRY(fuzz_store_dataset(dataset));
     TRY(columns_to_tensors(dataset->x, true, arena, &tensors, &count));
 done:
@@ -33,7 +40,9 @@ done:
 
 static Status take(const ProtobufCMessage *message, Arena *arena) {
     const ProtobufCMessageDescriptor *type = message->descriptor;
-    if (type == &fitd__v1__tensors__descriptor) return take_tensors((const void *)message, arena);
+    if (type == &fitd__v1__tensors__descriptor ||
+        type == &inference__model_infer_request__descriptor)
+        return take_tensors(message, arena);
     if (type == &fitd__v1__raw_tensors__descriptor)
         return dataset_from_specs((const void *)message, arena, &(Dataset){0}, &(int64_t){0});
     Status status = OK;
