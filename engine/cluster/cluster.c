@@ -1,10 +1,14 @@
 #include "engine/cluster/cluster.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "common/checked.h"
@@ -21,6 +25,7 @@ enum {
 struct Cluster {
     ClusterOptions options;
     char worker[PATH_MAX];
+    atomic_bool mpi_found;
     Topology topology;
     int cores;             /* of the pool, which counts hardware threads and obeys a cgroup */
     int slots, host_slots; /* of the hostfile: in all, and the most on one line */
@@ -81,8 +86,22 @@ void cluster_destroy(Cluster *cluster) {
     free(cluster);
 }
 
-static bool has_mpi(const Cluster *c) {
-    return access(c->worker, X_OK) == 0;
+/* A package brings the worker but not Open MPI, so only starting both tells. */
+static bool has_mpi(Cluster *c) {
+    if (c->mpi_found) return true;
+    char parent[16];
+    snprintf(parent, sizeof parent, "%d", getpid());
+    char *const arguments[] = {c->worker, "launch", parent, "--version", NULL};
+    const int null = open("/dev/null", O_RDWR | O_CLOEXEC);
+    if (null < 0) return false;
+    pid_t child;
+    int end = -1;
+    if (program_spawn(arguments, environ, (int[]){null, null, null}, OWN_GROUP, &child) == 0)
+        while (waitpid(child, &end, 0) < 0 && errno == EINTR) {
+        }
+    close(null);
+    if (end == 0) c->mpi_found = true;
+    return end == 0;
 }
 
 static bool on_gpus(const Cluster *c) {
@@ -101,15 +120,18 @@ static int capacity(const Cluster *c, const char **what) {
     return on_gpus(c) ? c->options.device_count : (int)min_i64(c->topology.core_count, c->cores);
 }
 
-Status cluster_check(const Cluster *c, int64_t processes) {
+Status cluster_check(Cluster *c, int64_t processes) {
     const char *what;
     const int most = capacity(c, &what);
     if (processes <= 1) return OK;
     if (!has_mpi(c))
         return status_new(STATUS_FAILED_PRECONDITION,
                           "num_processes=%" PRId64 " needs Open MPI, and this server was installed "
-                          "without it: there is no fitd-worker beside fitd",
-                          processes);
+                          "without it: %s",
+                          processes,
+                          access(c->worker, X_OK) == 0
+                              ? "fitd-worker finds no Open MPI 5 on its host"
+                              : "there is no fitd-worker beside fitd");
     if (processes <= most) return OK;
     return status_new(STATUS_RESOURCE_EXHAUSTED,
                       "num_processes=%" PRId64 " is more than the server's %d %s", processes, most,
@@ -118,7 +140,7 @@ Status cluster_check(const Cluster *c, int64_t processes) {
 
 /* Choosing */
 
-static Choice choose(const Cluster *c, int64_t batch_size) {
+static Choice choose(Cluster *c, int64_t batch_size) {
     if (!has_mpi(c)) return (Choice){1, .reason = "the server was installed without Open MPI"};
     Choice choice = topology_choose(&c->topology, c->cores);
     if (c->slots || on_gpus(c)) {
@@ -130,7 +152,7 @@ static Choice choose(const Cluster *c, int64_t batch_size) {
     return (Choice){(int)batch_size, .reason = "a batch has no more rows"};
 }
 
-static Status split_by_choice(const Cluster *c, Job *job) {
+static Status split_by_choice(Cluster *c, Job *job) {
     const Choice choice = choose(c, job->passes[0].data.batch_size);
     Status refusal = job_split(job, choice.ranks), status = refusal ? job_split(job, 1) : OK;
     log_printf(&job->listener.logger, LOG_INFO, "num_processes=\"auto\" chooses %" PRId64 ": %s",
@@ -140,7 +162,7 @@ static Status split_by_choice(const Cluster *c, Job *job) {
 }
 
 /* A job was checked when it came, so only one that has moved to a smaller server has too many. */
-static Status split_within_capacity(const Cluster *c, Job *job) {
+static Status split_within_capacity(Cluster *c, Job *job) {
     const char *what;
     Status refusal = cluster_check(c, job->options.num_processes);
     if (!refusal) return OK;

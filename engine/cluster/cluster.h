@@ -29,7 +29,7 @@ MUST_CHECK Status cluster_create(const ClusterOptions *options, Cluster **cluste
 void cluster_destroy(Cluster *cluster);
 
 /* Fails, with the reason, if no job can have so many processes here. */
-MUST_CHECK Status cluster_check(const Cluster *cluster, int64_t processes);
+MUST_CHECK Status cluster_check(Cluster *cluster, int64_t processes);
 
 /* `job_compile`, for a job that may have several processes. Those make their own jobs from
  * `recipe`, and keep their files at paths that begin with `prefix`. */

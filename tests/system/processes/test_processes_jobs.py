@@ -252,11 +252,15 @@ def test_an_mpiexec_that_refuses_fails_the_job_at_once(start_server):
     assert "mpiexec: " in server.log
 
 
-def test_without_mpi_all_else_works(start_server, tmp_path, monkeypatch):
+@pytest.mark.parametrize("lacking", ["worker", pytest.param("library", marks=needs_mpi)])
+def test_without_mpi_all_else_works(start_server, tmp_path, monkeypatch, lacking):
     needed = subprocess.run(["ldd", harness.BIN / "fitd"], capture_output=True, check=True)
     assert b"libmpi" not in needed.stdout
     for program in ("fitd", "fitd-weights"):
         shutil.copy(harness.BIN / program, tmp_path)
+    if lacking == "library":  # As in a package.
+        worker = shutil.copy(harness.BIN / "fitd-worker", tmp_path)
+        subprocess.run(["patchelf", "--add-needed", "libmpi-absent.so", worker], check=True)
     fitctl = harness.BIN / "fitctl"
     monkeypatch.setattr(harness, "BIN", tmp_path)
     server = start_server("--oversubscribe")
