@@ -184,6 +184,7 @@ def test_a_bad_model_is_found_before_data_is_uploaded(server, client):
         (lambda: client.fit(bad, x, y), r"head.*no_such"),
         (lambda: client.evaluate(bad, x, y), r"head.*no_such"),
         (lambda: client.predict(bad, x), r"head.*no_such"),
+        (lambda: client.submit_predict(bad, x), r"head.*no_such"),
         (lambda: client.fit(dense_config(), x, y, optimizer="no_such"), "no_such"),
         (lambda: client.fit(dense_config(compiled=False), x, y), "compile"),
     ]:

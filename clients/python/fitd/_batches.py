@@ -45,12 +45,19 @@ def is_endless(source: Any) -> bool:
     return isinstance(source, itertools.cycle)
 
 
-def _items(source: Any) -> Iterator[Any]:
+def is_shuffled(source: Any) -> bool:
+    """Whether Keras's `fit` shuffles it by default."""
+    return is_py_dataset(source) and not is_endless(source)
+
+
+def _items(source: Any, limit: int | None) -> Iterator[Any]:
     if not is_py_dataset(source):
-        yield from source
+        yield from itertools.islice(source, limit)
         return
-    count = source.num_batches
-    yield from (source[i] for i in (itertools.count() if count is None else range(count)))
+    indices = itertools.count() if is_endless(source) else range(source.num_batches)
+    source.on_epoch_begin()
+    yield from (source[index] for index in itertools.islice(indices, limit))
+    source.on_epoch_end()
 
 
 def _layout(batch: Batch) -> list[str]:
@@ -64,7 +71,7 @@ def _layout(batch: Batch) -> list[str]:
 def read(source: Any, limit: int | None, *, inputs_only: bool) -> Iterator[Batch]:
     """Checks each batch against the first."""
     expected = None
-    for index, item in enumerate(itertools.islice(_items(source), limit)):
+    for index, item in enumerate(_items(source, limit)):
         parts = tuple(item) if isinstance(item, tuple | list) else (item,)
         if not 1 <= len(parts) <= 3:
             raise invalid(f"batch {index} must be x, (x, y) or (x, y, sample_weight)")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fitd import _adapt, _augment, _callbacks, _keras, _options, _predictions, _server, _serving
 from fitd._access import Access
-from fitd._batches import is_batches
+from fitd._batches import is_batches, is_shuffled
 from fitd._data import Data, Purpose, data_from
 from fitd._dataset import Dataset
 from fitd._files import ReadOptions
@@ -112,7 +112,8 @@ class Client:
         Progress(verbose)
         request = _options.fit_request(model, batch_size, epochs, options)
         epochs_to_run = max(request.epochs - request.initial_epoch, 1)
-        steps = "steps_per_epoch", request.steps_per_epoch * epochs_to_run
+        whole = is_shuffled(x) and options.get("shuffle", True)  # Any row may come first.
+        steps = "steps_per_epoch", 0 if whole else request.steps_per_epoch * epochs_to_run
         data = data_from(self._connection, x, y, options.get("sample_weight"), steps=steps)
         validation = self._validation_data(options.get("validation_data"), request.validation_steps)
         request.batch_size = data.batch_size_for("batch_size", request.batch_size)
@@ -241,6 +242,8 @@ class Client:
         )
         purpose = Purpose(testing=True, inputs_only=True)
         sent = self._send_model(model, data, purpose)
+        if data.needs_upload:
+            self._check_before_upload(sent, None, training=False)
         request.model.CopyFrom(sent.source)
         request.data.CopyFrom(data.send(replace(purpose, model=sent.source)))
         return self._submit(job_pb2.SubmitJobRequest(predict=request), None, verbose)

@@ -160,7 +160,7 @@ class Batches(Data):
         if first is None:
             raise invalid("x has no batches; a generator can be used only once")
         self._first = first
-        self.shuffles = _batches.is_py_dataset(source) and limit is None
+        self.shuffles = _batches.is_shuffled(source)
 
     def batch_size_for(self, name: str, given: int) -> int:
         own = len(self._first[0][0][1])

@@ -67,3 +67,31 @@ def test_a_py_dataset_trains_as_in_keras(client):
     np.testing.assert_allclose(
         client.predict(ours, Pairs(), verbose=0), theirs(Pairs.x), rtol=1e-4, atol=1e-6
     )
+
+
+class Sorted(keras.utils.PyDataset):
+    """The targets are 0 in the first half and 1 in the second."""
+
+    def __len__(self):
+        return 4
+
+    def on_epoch_begin(self):
+        self.rows = np.ones((100, 1), "float32")
+
+    def on_epoch_end(self):
+        del self.rows
+
+    def __getitem__(self, index):
+        return self.rows, self.rows * (index >= 2)
+
+
+@pytest.mark.parametrize("epochs", [1, 4])
+def test_a_py_dataset_is_shuffled_whole_with_steps_per_epoch(client, epochs):
+    model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
+    model.compile(keras.optimizers.SGD(0.0), "mae")
+    data, options = Sorted(), {"epochs": epochs, "steps_per_epoch": 1, "verbose": 0}
+    shares_of_ones = client.fit(model, data, **options).history["loss"]
+    assert all(0.2 < share < 0.8 for share in shares_of_ones)
+    assert not hasattr(data, "rows")
+    in_order = client.fit(model, data, shuffle=False, **options).history["loss"]
+    assert in_order == [0, 0, 1, 1][:epochs]
