@@ -45,7 +45,7 @@ Status fuzz_store_dataset(const Dataset *dataset) {
     Status status = OK;
     for (const HostTensor *x = dataset->x.tensors; x < dataset->x.tensors + dataset->x.count; x++)
         if (!status && x->dtype == DTYPE_STRING) status = tokenize(x, file);
-    rewind(file);
+    if (!status && fseek(file, 0, SEEK_SET) != 0) status = status_from_errno("rewinding");
     if (!status) status = dataset_write(dataset, append, file);
     fclose(file);
     Arena arena = {0};
