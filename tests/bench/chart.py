@@ -13,7 +13,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 COLUMNS = "Workload", "Speed-up", "Target"
-WIDTH, LEFT, RIGHT, TOP, ROW, BAR = 720, 140, 60, 44, 28, 16
+WIDTH, LEFT, RIGHT, TOP, ROW, BAR = 720, 200, 24, 44, 28, 16
 # Middle tones, which stand out from a white page and from a dark one.
 INK, FILL, MARK = "#737b85", "#3b82d6", "#d9730d"
 
@@ -59,9 +59,9 @@ def draw(rows: list[Row]) -> str:
         parts.append(_text(x, bottom + 12, f"{tick}×", "middle"))
     for i, (name, reached, target) in enumerate(rows):
         y = TOP + ROW * i + ROW // 2
-        parts += [_text(LEFT - 8, y, name, "end"), _box(LEFT, y, reached * unit, BAR, FILL)]
+        parts += [_text(LEFT - 56, y, name, "end"), _text(LEFT - 8, y, f"{reached:g}×", "end")]
+        parts.append(_box(LEFT, y, reached * unit, BAR, FILL))
         parts.append(_box(LEFT + target * unit - 1, y, 3, ROW - 6, MARK))
-        parts.append(_text(LEFT + max(reached, target) * unit + 8, y, f"{reached:g}×"))
     size = f'width="{WIDTH}" height="{bottom + 28}" viewBox="0 0 {WIDTH} {bottom + 28}"'
     style = f'font-family="sans-serif" font-size="14" fill="{INK}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" role="img" {size} {style}>'
