@@ -71,7 +71,7 @@ run_lint() {
 }
 
 run_format() {
-    use_python tests/requirements.txt
+    use_client tests/requirements.txt # Imports are sorted by where they are found, stubs too.
     find_sources "$@"
     ((${#c_files[@]} == 0)) || clang-format -i "${c_files[@]}"
     if ((${#proto_files[@]})); then
