@@ -166,6 +166,18 @@ def test_a_loss_that_reads_the_models_weights_is_refused(client):
         client.fit(model, X, X, verbose=0)
 
 
+@pytest.mark.parametrize("field", ["loss", "metrics"])
+def test_a_score_that_tells_symbolic_tensors_apart_is_refused(client, field):
+    def two_faced(y_true, y_pred):
+        error = ops.mean(ops.square(y_true - y_pred), axis=-1)
+        return error if is_traced(y_pred) else 2 * error
+
+    model = keras.Sequential([keras.Input((3,)), L.Dense(3)])
+    model.compile("sgd", **{"loss": "mse", field: [two_faced]})
+    with pytest.raises(fitd.Error, match=f'"two_faced": {field}: its trace gives other values'):
+        client.fit(model, X, X, verbose=0)
+
+
 def test_check_traces_too(client):
     assert client.check(keras.Sequential([keras.Input((3,)), L.Lambda(ops.sin)])) == []
     model = Chain(Custom(adds_a_loss))

@@ -131,3 +131,13 @@ def check_results(
                         f"its trace gives other {what} in {mode}: the code may keep a copy of a "
                         "weight, or treat symbolic tensors differently",
                     )
+
+
+def check_score(function: Any, formula: Any, y_true: Any, name: str, field: str) -> None:
+    """Runs a loss or a metric and its trace on real targets, with probabilities as predictions."""
+    shape = len(y_true), *formula.inputs[1].shape[1:]
+    y_pred = np.random.default_rng(0).uniform(0.05, 0.95, shape)
+    pair = [keras.ops.convert_to_tensor(each.astype("float32")) for each in (y_true, y_pred)]
+    if not _agree(formula(pair), function(*pair), same_shape=False):
+        reason = "its trace gives other values: the code may treat symbolic tensors differently"
+        raise Refusal(name, field, reason)

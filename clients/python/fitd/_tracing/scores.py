@@ -10,6 +10,7 @@ from keras.src.losses.losses import LossFunctionWrapper
 
 from fitd._arrays import NamedArrays
 from fitd._keras import Refusal, is_builtin
+from fitd._tracing.guard import check_score
 from fitd._tracing.rebuild import Rebuild, trace
 
 FIELDS = ("loss", "metrics", "weighted_metrics")
@@ -49,6 +50,8 @@ def _traced(score: Any, field: str, target: Any, output: Any) -> dict[str, Any]:
         formula = Rebuild(tape, other, specs, score.name).model("formula", [], cleanup)
         if formula.weights or len(formula.outputs) > 1:
             raise Refusal(score.name, field, "it must give one tensor, and use no weights")
+        if not isinstance(target, keras.KerasTensor):
+            check_score(function, formula, target, score.name, field)
         config = {"name": score.name, "fn": keras.saving.serialize_keras_object(formula)}
     if isinstance(score, keras.Metric):
         return {"module": "keras.metrics", "class_name": "MeanMetricWrapper", "config": config}
