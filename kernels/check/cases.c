@@ -261,6 +261,7 @@ static void add_convolutions(CaseList *list) {
         {DIMS(2, 11, 10, 4), 19, .size = {2, 4}, .stride = {3, 2}, .before = {0, 2},
          .after = {1, 1}},
         {DIMS(2, 9, 8, 17), 6, .size = {1, 1}, .stride = {2, 2}, .bias = true},
+        {DIMS(4, 16, 16, 3), 8, .size = {1, 1}, .stride = {2, 2}},
         {DIMS(2, 10, 12, 3), 5, .size = {3, 2}, .dilation = {2, 3}, .before = {2, 1},
          .after = {2, 2}},
         {DIMS(2, 1, 15, 6), 4, .size = {1, 3}, .dilation = {1, 2}, .before = {0, 4}},

@@ -7,6 +7,7 @@
 #include <dnnl.h>
 #include <dnnl_debug.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "kernels/cpu/backend.h"
 
@@ -131,6 +132,23 @@ done:
     return status;
 }
 
+/* With a stride, the "1x1" kernels for a filter's gradient misplace their copy of channels-last
+ * pixels, and write past their scratch memory: github.com/uxlfoundation/oneDNN/issues/6035. */
+static Status avoid_strided_1x1(const Window *window, dnnl_primitive_desc_t description) {
+    Status status = OK;
+    bool strided = false;
+    for (int i = 0; i < window->rank; i++) strided |= window->stride[i] > 1;
+    while (strided) {
+        const char *name = NULL;
+        DNNL_TRY(
+            dnnl_primitive_desc_query(description, dnnl_query_impl_info_str, 0, (void *)&name));
+        if (!strstr(name, "1x1")) break;
+        DNNL_TRY(dnnl_primitive_desc_next_impl(description));
+    }
+done:
+    return status;
+}
+
 static Status draft_conv(const OpSpec *spec, Draft *d, Prepared *prepared) {
     const ConvAttributes *conv = spec->attributes;
     const Layout *in = spec->inputs, *out = spec->outputs;
@@ -173,6 +191,7 @@ static Status draft_conv(const OpSpec *spec, Draft *d, Prepared *prepared) {
         DNNL_TRY(dnnl_convolution_backward_weights_primitive_desc_create(
             main, d->engine, direct, d->x, d->any_weights, NULL, d->y, stride, gaps, before, after,
             d->forward, d->attributes));
+    if (to_filter) TRY(avoid_strided_1x1(&conv->window, *main));
     const_dnnl_memory_desc_t own =
         argument_layout(&prepared->main, to_filter ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS);
     DNNL_TRY(dnnl_reorder_primitive_desc_create(

@@ -11,7 +11,7 @@
 #include "kernels/cpu/cpu.h"
 #include "tests/reference/reference.h"
 
-enum { SKIPPED = 77 };
+enum { SKIPPED = 77, RANDOM_CONVOLUTIONS = 300 };
 
 static Status check_case(Stream *stream, const CheckCase *c) {
     Status status = OK;
@@ -69,6 +69,58 @@ static void five_threads(void **device) {
     check_all(*device, 5);
 }
 
+static int32_t draw(uint32_t *draws, int32_t count) {
+    return (int32_t)(random_bits((*draws)++, 1) % (uint32_t)count);
+}
+
+static WindowCase some_convolution(uint32_t *draws) {
+    static const int32_t widths[] = {1, 2, 3, 4, 7, 8, 9, 16, 17, 24, 33, 48};
+    const int rank = draw(draws, 8) ? 2 : 3, kind = draw(draws, 6);
+    const bool pointwise = !draw(draws, 3), padded = draw(draws, 2), dilated = !draw(draws, 5);
+    const int32_t channels = widths[draw(draws, COUNT_OF(widths))];
+    WindowCase w = {.x = {.rank = rank + 2}, .bias = draw(draws, 2)};
+    w.groups = kind == 0 ? channels : kind == 1 ? 2 : 1;
+    w.filters = w.groups * (kind ? widths[draw(draws, COUNT_OF(widths))] : 1 + draw(draws, 2));
+    w.x.dims[0] = 1 + draw(draws, 3);
+    w.x.dims[rank + 1] = kind == 1 ? 2 * channels : channels;
+    for (int i = 0; i < rank; i++) {
+        w.size[i] = pointwise ? 1 : 1 + draw(draws, rank == 2 ? 4 : 2);
+        w.stride[i] = 1 + draw(draws, 3);
+        w.dilation[i] = dilated ? 1 + draw(draws, 2) : 1;
+        const int32_t reach = (w.size[i] - 1) * w.dilation[i] + 1;
+        w.before[i] = padded ? draw(draws, reach) : 0;
+        w.after[i] = padded ? draw(draws, reach) : 0;
+        const int32_t size = reach - w.before[i] + draw(draws, rank == 2 ? 12 : 4);
+        w.x.dims[i + 1] = draw(draws, 2) ? size : round_up(size, w.stride[i]);
+    }
+    return w;
+}
+
+/* oneDNN picks among many kernels by shape and instruction set, and not all of them are right. */
+static void random_convolutions(void **state) {
+    Device *device = *state;
+    uint32_t draws = 0;
+    int failures = 0;
+    for (int i = 0; i < RANDOM_CONVOLUTIONS; i++) {
+        const WindowCase w = some_convolution(&draws);
+        Arena arena = {0};
+        CaseList list = {.arena = &arena};
+        Stream *stream = NULL;
+        assert_null(device->ops->stream_create(device, 1 + i % 3, &stream));
+        assert_null(device->ops->enter(stream));
+        for (OpKind kind = OP_CONV; kind <= OP_CONV_GRAD_FILTER; kind++) {
+            Status status = check_case(stream, case_conv(&list, kind, w));
+            if (status) print_error("convolution %d: %s\n", i, status_message(status));
+            failures += status != OK;
+            status_free(status);
+        }
+        device->ops->leave(stream);
+        device->ops->stream_destroy(stream);
+        arena_clear(&arena);
+    }
+    assert_int_equal(failures, 0);
+}
+
 /* Sweeps the floats' bit patterns, but for the denormals, which are flushed. */
 static Status sweep(Stream *stream, Fn fn) {
     const Shape shape = SHAPE(1 << 18);
@@ -120,6 +172,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test_prestate(one_thread, device),
         cmocka_unit_test_prestate(two_threads, device),
         cmocka_unit_test_prestate(five_threads, device),
+        cmocka_unit_test_prestate(random_convolutions, device),
         cmocka_unit_test_prestate(elementary_functions, device),
     };
     const int failures = cmocka_run_group_tests(tests, NULL, NULL);
