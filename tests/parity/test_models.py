@@ -169,11 +169,28 @@ def test_a_mask_as_an_argument(client):
     assert_close(client.predict(model, x, verbose=0), model(x))
 
 
+def keep_off_the_kinks(chain, x):
+    """Shifts each beta so that 0 falls in a wide gap between its channel's values.
+
+    Otherwise a few values lie within rounding of 0, where a ReLU may be on in one program
+    and off in the other. A single one changes every gradient before it by 2%.
+    """
+    for part in chain.layers[1:]:
+        x = part(x, training=True)
+        if isinstance(part, L.BatchNormalization):
+            values = np.sort(np.reshape(np.asarray(x), (-1, x.shape[-1])), axis=0)
+            middles, gaps = (values[1:] + values[:-1]) / 2, np.diff(values, axis=0)
+            widest = np.where(np.abs(middles) < 0.3, gaps, -np.abs(middles)).argmax(axis=0)
+            part.beta.assign(-middles[widest, np.arange(len(widest))])
+            x = np.asarray(x) + part.beta.numpy()
+
+
 def test_mobilenet_trains_as_in_keras(client):
     keras.utils.set_random_seed(1)
     model = keras.applications.MobileNet((32, 32, 3), 0.25, dropout=0, weights=None, classes=5)
     model.compile(keras.optimizers.SGD(1e-3), "sparse_categorical_crossentropy")
     x, y = normal(16, 32, 32, 3), np.arange(16) % 5
+    keep_off_the_kinks(model, x)
     _, history, returned = fit_on_server(client, model, x, y, batch_size=16, shuffle=False)
     assert_all_close(history, model.fit(x, y, 16, shuffle=False, verbose=0).history, "log")
     assert_same_state(returned, model)
