@@ -411,26 +411,33 @@ static const char *read_class(Reader *r, Config *entry, Config *c, Layer *layer)
                        module ? " from " : "", module ? module : "");
         return NULL;
     }
+    const bool sequential = strcmp(name, "Sequential") == 0;
+    const bool functional = strcmp(name, "Functional") == 0 || strcmp(name, "Model") == 0;
+    if (!r->depth && !sequential && !functional) {
+        config_problem(entry, "class_name", "a model must be Sequential or Functional, not \"%s\"",
+                       name);
+        return NULL;
+    }
     if (strcmp(name, "InputLayer") == 0) {
         read_input_layer(c, layer);
         return "keras.layers";
     }
-    if (strcmp(name, "Pipeline") == 0 && r->depth) { /* Keras cannot load it with `trainable` */
+    if (strcmp(name, "Pipeline") == 0) { /* Keras cannot load it with `trainable` */
         read_model(r, c, layer, true);
         return "keras.layers";
     }
     /* A layer's own flag decides, as in Keras, where freezing a model sets all of theirs. */
     layer->trainable = config_bool(c, "trainable", layer->trainable);
     if (!layer->is_operation) config_set(c, "trainable", json_boolean(layer->trainable));
-    if (strcmp(name, "Sequential") == 0) {
+    if (sequential) {
         read_model(r, c, layer, true);
         return "keras";
     }
-    if (strcmp(name, "TimeDistributed") == 0 && r->depth) {
+    if (strcmp(name, "TimeDistributed") == 0) {
         read_time_distributed(r, c, layer);
         return "keras.layers";
     }
-    if (strcmp(name, "Functional") == 0 || strcmp(name, "Model") == 0) {
+    if (functional) {
         layer->class_name = "Functional";
         config_set(entry, "class_name", json_string("Functional"));
         config_set(entry, "module", json_string("keras.src.models.functional"));
@@ -439,11 +446,8 @@ static const char *read_class(Reader *r, Config *entry, Config *c, Layer *layer)
         return NULL;
     }
     const LayerFamily *family = NULL;
-    layer->layer_class = r->depth ? layer_find(name, layer->is_operation, &family) : NULL;
-    if (!r->depth)
-        config_problem(entry, "class_name", "a model must be Sequential or Functional, not \"%s\"",
-                       name);
-    else if (!layer->layer_class)
+    layer->layer_class = layer_find(name, layer->is_operation, &family);
+    if (!layer->layer_class)
         config_problem(entry, "class_name", "the %s \"%s\" is unknown or not supported",
                        layer->is_operation ? "operation" : "layer", name);
     return family ? family->module : NULL;

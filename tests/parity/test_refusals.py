@@ -126,7 +126,6 @@ BROKEN = {
     "a table of shape": sequential(
         INPUT, layer("RepeatVector", n=2), layer("AdaptiveMaxPooling1D", output_size=2**30)
     ),
-    "must be Sequential or Functional": layer("Dense", units=1),
 }
 
 
@@ -134,6 +133,24 @@ BROKEN = {
 def test_a_broken_model_has_one_problem_that_says_why(client, message):
     [problem] = client.check(BROKEN[message])
     assert message in problem.message
+
+
+@pytest.mark.parametrize(
+    "lone",
+    [
+        INPUT,
+        layer("Dense", units=1),
+        layer("Pipeline", layers=[layer("Flatten")]),
+        layer("TimeDistributed", layer=layer("Flatten")),
+    ],
+    ids=lambda lone: lone["class_name"],
+)
+def test_a_layer_alone_is_no_model(client, lone):
+    message = f'must be Sequential or Functional, not "{lone["class_name"]}"'
+    [problem] = client.check(lone)
+    assert message in problem.message
+    assert message in refusal(client.predict, lone, normal(2, 3))
+    assert message in refusal(client.fit, lone, normal(2, 3), normal(2), **TRAINING)
 
 
 @pytest.mark.parametrize(
